@@ -1,0 +1,8 @@
+"""QuickDiT: Qwen-Image-2.1 on fused INT8 kernels, for ComfyUI."""
+
+
+async def comfy_entrypoint() -> object:
+    """Called by ComfyUI. The import is late so that the engine and the command line work without it."""
+    from .nodes import QuickDiTExtension
+
+    return QuickDiTExtension()
