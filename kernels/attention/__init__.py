@@ -1,0 +1,1 @@
+"""8-bit attention over runs of keys that were quantized apart."""

@@ -1,0 +1,54 @@
+"""The quantized forms of queries, keys and values that attention reads."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+VALUE_PEAK = 448.0  # the largest FP8 e4m3 number
+SMALLEST_VALUE_SCALE = 1e-12  # a constant channel must not divide by zero
+WEIGHT_BOOST = 8.0  # softmax weights are kept times 2^8, which lifts small ones out of FP8's subnormals
+
+
+class KeyRun(NamedTuple):
+    """Keys and values of consecutive tokens, in tiles of T, centred on their own means and zero-padded.
+
+    A padding key scores 0 and its value is 0, so it adds only a known amount to softmax's denominator, which
+    attention takes out again. That needs no mask, and loses no precision: centred keys average a score of 0.
+    """
+
+    keys: Tensor  # int8 [H, tiles, T, D], rotated
+    key_scale: Tensor  # fp32 [H, tiles]
+    key_mean: Tensor  # fp32 [H, D]
+    values: Tensor  # fp8 or fp16 [H, tiles, D, T], the tokens in `operand_order`
+    value_scale: Tensor  # fp32 [H, D]
+    value_mean: Tensor  # fp32 [H, D]
+    length: int
+
+    @property
+    def padding(self) -> int:
+        return -self.length % self.keys.shape[2]
+
+
+class Queries(NamedTuple):
+    """Scores are in base 2: codes . keys * scale * key_scale, plus `prefix_bias` for the prefix's keys."""
+
+    codes: Tensor  # int8 [H, S, D], rotated
+    scale: Tensor  # fp32 [H, S]
+    prefix_bias: Tensor  # fp32 [H, S]: q . (the prefix's key mean - the target's), from the unquantized q
+
+
+def score_scale(head_dim: int) -> float:
+    """1 / sqrt(D), for a softmax in base 2."""
+    return math.log2(math.e) / math.sqrt(head_dim)
+
+
+def operand_order(tile: int, value_dtype: torch.dtype) -> Tensor:
+    """Which token each of a tile's value columns holds.
+
+    Of 16 scores a thread holds columns 2c, 2c + 1, 2c + 8 and 2c + 9, but must supply 4c to 4c + 3 of an 8-bit
+    operand. Storing V in the first order saves the shuffles between the two products.
+    """
+    tokens = torch.arange(tile)
+    return tokens.view(-1, 2, 4, 2).transpose(1, 2).flatten() if value_dtype.itemsize == 1 else tokens

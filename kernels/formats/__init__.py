@@ -1,0 +1,1 @@
+"""How a weight is stored, and how activations are prepared to meet it."""

@@ -1,0 +1,35 @@
+"""The orthogonal matrices that spread an outlier channel over its neighbours before quantizing."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+GROUP = 256  # channels that ConvRot mixes
+
+
+@cache
+def convrot_factor(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[16, 16]. Its Kronecker square is ConvRot's matrix: symmetric, its own inverse, and not Sylvester's."""
+    base = (torch.ones(4, 4) - 2 * torch.eye(4).flip(0)) / 2
+    return torch.kron(base, base).to(device, dtype)
+
+
+def convrot(x: Tensor) -> Tensor:
+    """fp32 [N, K] rotated as in stock's files. Rotating twice gives x back."""
+    factor = convrot_factor(x.device, x.dtype)
+    return (x.reshape(-1, GROUP) @ torch.kron(factor, factor)).view(x.shape)
+
+
+def transpose_groups(x: Tensor) -> Tensor:
+    """[N, K] with each group of 256 transposed as 16 x 16: between a file's channel order and the kernels'."""
+    return x.reshape(-1, 16, 16).transpose(1, 2).reshape(x.shape)
+
+
+@cache
+def sylvester(size: int, device: torch.device) -> Tensor:
+    """bf16 [size, size] of +1 and -1. Left unnormalized to stay exact: it scales a dot product by `size`."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+    return matrix.to(device, torch.bfloat16)

@@ -1,0 +1,101 @@
+"""The few operations that a model is written against: as fused kernels, or as their torch twins."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from . import gpu
+from .attention import twin as attention_twin
+from .attention.runs import KeyRun, Queries
+from .gemm import twin as gemm_twin
+from .quantize import twin as quantize_twin
+from .rope import twin as rope_twin
+
+OLDEST_TRITON = (3, 6)
+
+
+@dataclass(frozen=True)
+class Operations:
+    """The twins document each signature."""
+
+    name: str
+    rotate_quantize: Callable[[Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
+    int8_gemm: Callable[..., None]
+    norm_rope_: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, float], None]
+    quantize_keys: Callable[[Tensor, Tensor], KeyRun]
+    quantize_queries: Callable[[Tensor, KeyRun | None, KeyRun], Queries]
+    attend: Callable[[Queries, KeyRun | None, KeyRun, Tensor], None]
+
+
+def twins(tuning: gpu.Tuning) -> Operations:
+    return Operations(
+        name="torch operations",
+        rotate_quantize=quantize_twin.rotate_quantize,
+        int8_gemm=gemm_twin.int8_gemm,
+        norm_rope_=rope_twin.norm_rope_,
+        quantize_keys=partial(attention_twin.quantize_keys, tuning=tuning),
+        quantize_queries=attention_twin.quantize_queries,
+        attend=attention_twin.attend,
+    )
+
+
+def fused(tuning: gpu.Tuning) -> Operations:
+    # Imported here because Triton may be missing.
+    from .attention import kernel as attention_kernel
+    from .attention import prepare
+    from .gemm import kernel as gemm_kernel
+    from .quantize import kernel as quantize_kernel
+    from .rope import kernel as rope_kernel
+
+    return Operations(
+        name="fused kernels",
+        rotate_quantize=quantize_kernel.rotate_quantize,
+        int8_gemm=partial(gemm_kernel.int8_gemm, tuning=tuning),
+        norm_rope_=rope_kernel.norm_rope_,
+        quantize_keys=partial(prepare.quantize_keys, tuning=tuning),
+        quantize_queries=prepare.quantize_queries,
+        attend=partial(attention_kernel.attend, tuning=tuning),
+    )
+
+
+def operations_for(device: torch.device) -> Operations:
+    if device.type == "cpu":
+        return twins(gpu.HOPPER)
+    if launch_problem(device):
+        return twins(gpu.AMPERE)  # such a GPU may have no FP8 type
+    return fused(gpu.tuning_for(gpu.generation_of(device)))
+
+
+@cache
+def launch_problem(device: torch.device) -> str | None:
+    """Why the fused kernels cannot run on this GPU, and what would mend it. None if they can, and on the CPU."""
+    if device.type == "cpu":
+        return None
+    if device.type != "cuda" or torch.version.hip:
+        kind = "an AMD GPU" if device.type == "cuda" else f"the device '{device}'"
+        return f"they need an NVIDIA GPU, and this is {kind}"
+    if (generation := gpu.generation_of(device)) < gpu.OLDEST_GENERATION:
+        return f"they need an RTX 30 or newer (compute capability 8.0), and this GPU has {generation / 10}"
+    try:
+        import triton
+    except ImportError as error:
+        return f"Triton cannot be imported ({error}). Install `triton`, or `triton-windows` on Windows"
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < OLDEST_TRITON:
+        return f"they need Triton 3.6 or newer, and this is {triton.__version__}. Update torch and Triton together"
+    try:
+        # Importing proves little: Triton builds its launcher with the system's C compiler at the first launch.
+        with torch.cuda.device(device):
+            ones = torch.ones(1, 256, dtype=torch.bfloat16, device=device)
+            fused(gpu.tuning_for(generation)).rotate_quantize(ones, None, 0.0)
+            torch.cuda.synchronize()
+    except torch.OutOfMemoryError:
+        raise  # passing, so not to be remembered as this GPU's verdict
+    except Exception as error:
+        return (
+            f"Triton could not launch one ({type(error).__name__}: {error}). It needs a current driver, a C compiler "
+            "and Python's headers; ComfyUI's portable build lacks Python's `include` and `libs` folders"
+        )
+    return None

@@ -1,0 +1,1 @@
+"""Normalize, modulate, rotate and quantize activations in one pass."""

@@ -1,0 +1,1 @@
+"""Per-head RMS norm and rotary position embedding of queries and keys."""

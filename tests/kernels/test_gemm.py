@@ -1,0 +1,52 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from quickdit.bench.workloads import relative_error
+from quickdit.kernels import gpu
+from quickdit.kernels.gemm import Epilogue, kernel, twin
+from quickdit.tests.support.devices import DEVICE, every_dtype, every_tuning, randn
+
+every_epilogue = pytest.mark.parametrize("epilogue", Epilogue, ids=[epilogue.name for epilogue in Epilogue])
+
+
+def operands(m, n, k):
+    a, b = (torch.randint(-128, 128, shape, dtype=torch.int8).to(DEVICE) for shape in ((m, k), (n, k)))
+    return a, randn(m).abs() / 100, b, randn(n).abs() / (50 * k**0.5)
+
+
+@every_epilogue
+def test_twin_equals_arithmetic(epilogue):
+    a, a_scale, b, b_scale = operands(7, 2304, 256)
+    y = (a.double() * a_scale[:, None]) @ (b.double() * b_scale[:, None]).T
+    gate = randn(2304) if epilogue is Epilogue.ADD_GATED else None
+    out = randn(7, 1152 if epilogue is Epilogue.SWIGLU else 2304)
+    if epilogue is Epilogue.SWIGLU:
+        is_gate = torch.arange(2304) % 128 < 64
+        y = F.silu(y[:, is_gate]) * y[:, ~is_gate]
+    elif epilogue is Epilogue.ADD_GATED:
+        y = out + gate * y
+    twin.int8_gemm(a, a_scale, b, b_scale, out, epilogue, gate)
+    assert relative_error(out, y) < 1e-6
+
+
+@every_tuning
+@every_epilogue
+@every_dtype
+def test_kernel_equals_twin_and_writes_nothing_else(tuning, epilogue, dtype):
+    for m, n, k in [(1, 256, 256), (131, 768, 512), (257, 384, 256), (2177, 512, 256)]:
+        inputs, width = operands(m, n, k), n // 2 if epilogue is Epilogue.SWIGLU else n
+        gate = randn(n, dtype=dtype) if epilogue is Epilogue.ADD_GATED else None
+        out = randn(m + 2, width + 32, dtype=dtype)
+        expected = out.clone()
+        kernel.int8_gemm(*inputs, out[1:-1, 16:-16], epilogue, gate, tuning=tuning)
+        twin.int8_gemm(*inputs, expected[1:-1, 16:-16], epilogue, gate)
+        torch.testing.assert_close(
+            out, expected, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5 if gate is None else 0.02
+        )
+        assert relative_error(out, expected) < 1e-4
+
+
+def test_mismatched_shapes_are_refused():
+    with pytest.raises(ValueError, match=r"\(4, 256\) by \(256, 256\) transposed into \(4, 128\)"):
+        kernel.int8_gemm(*operands(4, 256, 256), randn(4, 128), Epilogue.STORE, tuning=gpu.AMPERE)
