@@ -1,0 +1,5 @@
+"""load -> prefill -> step."""
+
+from .loading import load
+
+__all__ = ["load"]

@@ -1,0 +1,1 @@
+"""Model files: reading them, and checking that they are the ones meant."""

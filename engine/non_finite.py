@@ -1,0 +1,57 @@
+"""Stops a job at a NaN or an infinity, and finds where it came from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from ..kernels.operations import Operations
+
+AfterBlock = Callable[[Tensor], None]  # given the residual stream
+
+
+def all_finite(value: object) -> bool:
+    """Of a tensor, or of the tensors in nested tuples and lists. INT8 and FP8 codes show a fault in their scales."""
+    if isinstance(value, tuple | list):
+        return all(all_finite(part) for part in value)
+    return not isinstance(value, Tensor) or value.itemsize == 1 or bool(value.isfinite().all())
+
+
+def raise_with_cause(
+    stage: str, inputs: Mapping[str, Tensor], ops: Operations, repeat: Callable[[Operations, AfterBlock], object]
+) -> NoReturn:
+    """Repeats a stage that gave a non-finite result, this time checking every operation, which is too slow always."""
+    for name, tensor in inputs.items():
+        if not all_finite(tensor):
+            raise FloatingPointError(f"{stage}: {name} holds NaN or infinity, from before it reached the model")
+    block = 0
+
+    def fail(where: str) -> NoReturn:
+        raise FloatingPointError(
+            f"{stage} gave NaN or infinity from finite inputs, first {where}. "
+            "If precision 'exact' fails too, the weights or inputs overflow; if not, please report it"
+        )
+
+    def checked(name: str, operation: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*args: Any) -> Any:
+            result = operation(*args)
+            if not all_finite((args, result)):
+                fail(f"in block {block}, at {name} ({ops.name})")
+            return result
+
+        return run
+
+    def after_block(x: Tensor) -> None:
+        nonlocal block
+        if not all_finite(x):
+            fail(f"at the end of block {block}")
+        block += 1
+
+    watched: dict[str, Any] = {f.name: checked(f.name, getattr(ops, f.name)) for f in fields(ops) if f.name != "name"}
+    if not all_finite(repeat(replace(ops, **watched), after_block)):
+        fail("after the last block")
+    raise FloatingPointError(
+        f"{stage} gave NaN or infinity on {ops.name}, but not when repeated on the same inputs. "
+        "That points to an unstable GPU or driver: look at overclocking and temperature"
+    )

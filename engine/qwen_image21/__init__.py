@@ -1,0 +1,1 @@
+"""The Qwen-Image-2.1 denoiser."""

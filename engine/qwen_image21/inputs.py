@@ -1,0 +1,106 @@
+"""Checks what a caller passes, and splits a batch into rows that each run alone."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .config import Config
+from .layout import Size
+
+MAX_REFERENCES = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """Everything that one batch row's prefix depends on."""
+
+    context: Tensor  # [T, C]
+    mask: Tensor  # bool [T], on the CPU
+    references: tuple[Tensor, ...]  # each [channels, h, w]
+    slots: tuple[int, ...]
+    target: Size
+
+    def equals(self, other: "Prompt") -> bool:
+        if (self.slots, self.target) != (other.slots, other.target):
+            return False
+        mine, theirs = ((p.mask, p.context, *p.references) for p in (self, other))
+        return all(a.device == b.device and torch.equal(a, b) for a, b in zip(mine, theirs, strict=True))
+
+
+def check_shape(name: str, tensor: object, expected: Sequence[int | str], hint: str = "") -> None:
+    """A name in `expected` stands for any size."""
+    wanted = f"[{', '.join(map(str, expected))}]"
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor {wanted}, not {type(tensor).__name__}")
+    sizes = zip(expected, tensor.shape, strict=False)
+    if tensor.ndim != len(expected) or any(isinstance(want, int) and want != have for want, have in sizes):
+        raise ValueError(f"{name} must have shape {wanted}, but has {list(tensor.shape)}{hint}")
+
+
+def _integers(name: str, values: Sequence[int]) -> tuple[int, ...]:
+    try:
+        return tuple(operator.index(value) for value in values)
+    except TypeError:
+        raise TypeError(f"{name} must be a sequence of integers, not {values!r}") from None
+
+
+def _checked_slots(given: Sequence[int], references: int, text_length: int) -> tuple[int, ...]:
+    slots = _integers("slots", given)
+    if len(slots) > references:
+        raise ValueError(f"there are {len(slots)} slots for {references} references")
+    for index, slot in enumerate(slots):
+        if not 0 <= slot <= text_length:
+            raise ValueError(f"slots[{index}] is {slot}, outside the text's 0 to {text_length}")
+        if index and slot < slots[index - 1]:
+            raise ValueError(f"slots must not decrease, but slots[{index}] is {slot} after {slots[index - 1]}")
+    return slots + (text_length,) * (references - len(slots))
+
+
+def split_prompts(
+    config: Config,
+    context: Tensor,
+    target: Sequence[int],
+    references: Sequence[Tensor],
+    slots: Sequence[int],
+    mask: Tensor | None,
+) -> list[Prompt]:
+    check_shape("context", context, ["B", "T", config.context_dim], ". Is it from this model's text encoder?")
+    batch, text_length = context.shape[:2]
+    if not batch:
+        raise ValueError("context has an empty batch")
+    size = _integers("target", target)
+    if len(size) != 2 or min(size) < 1:
+        raise ValueError(f"target must be the latent's (h, w), each at least 1, not {size}")
+    if len(references) > MAX_REFERENCES:
+        raise ValueError(f"there are {len(references)} references, and the model takes at most {MAX_REFERENCES}")
+    for index, reference in enumerate(references):
+        name = f"references[{index}]"
+        check_shape(name, reference, ["B", config.channels, "h", "w"], ". Is it from this model's VAE?")
+        if len(reference) not in (1, batch) or not reference.numel():
+            raise ValueError(f"{name} must be a batch of 1 or {batch} pictures, but has shape {list(reference.shape)}")
+    all_slots = _checked_slots(slots, len(references), text_length)
+    if mask is None:
+        mask = torch.ones(batch, text_length, dtype=torch.bool)
+    check_shape("mask", mask, [batch, text_length])
+    mask = mask.cpu()
+    if not ((mask == 0) | (mask == 1)).all():
+        raise ValueError("mask must be true (or 1) where a token counts and false (or 0) elsewhere, not additive")
+    return [
+        Prompt(
+            context[row], mask[row].bool(), tuple(r[row % len(r)] for r in references), all_slots, (size[0], size[1])
+        )
+        for row in range(batch)
+    ]
+
+
+def split_sigmas(sigma: Tensor | float, batch: int) -> Tensor:
+    sigmas = torch.as_tensor(sigma, dtype=torch.float32)
+    if sigmas.shape in ((), (1,)):
+        sigmas = sigmas.expand(batch)
+    check_shape("sigma", sigmas, [batch])
+    if not all(0 <= value <= 1 for value in sigmas.tolist()):
+        raise ValueError(f"sigma must be between 0 and 1, but is {sigmas.tolist()}")
+    return sigmas

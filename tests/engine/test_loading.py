@@ -1,0 +1,157 @@
+import hashlib
+import json
+import re
+
+import pytest
+import torch
+from comfy_kitchen.tensor import QuantizedTensor
+from safetensors.torch import load_file, save_file
+
+from quickdit.bench.random_weights import quantized_by_kitchen
+from quickdit.bench.workloads import relative_error
+from quickdit.engine import load
+from quickdit.engine.loading import load_denoiser
+from quickdit.kernels.formats.int8 import RotatedInt8
+from quickdit.kernels.hadamard import transpose_groups
+from quickdit.tests.support.devices import assert_same_codes
+from quickdit.tests.support.oracle import CONTEXT_DIM, fuse_mlp
+
+LAYER = "transformer_blocks.1.img_mlp.out"
+
+
+@pytest.fixture
+def weights(checkpoint):
+    return load_file(checkpoint)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(weights, metadata=None):
+        save_file(weights, tmp_path / "other.safetensors", metadata)
+        return tmp_path / "other.safetensors"
+
+    return save
+
+
+def velocity(path, *args, **options):
+    torch.manual_seed(0)
+    model = load(path, *args, device="cpu", **options)
+    return model.step(model.prefill(torch.randn(1, 5, CONTEXT_DIM), (3, 4)), torch.randn(1, 64, 3, 4), 0.5)
+
+
+def marker(**fields):
+    return torch.tensor(list(json.dumps(fields).encode()), dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+@pytest.mark.parametrize("prefix", ["", "diffusion_model.", "model.diffusion_model."])
+def test_fused_split_and_prefixed_files_give_the_same_bits(checkpoint, weights, saved, precision, prefix):
+    other = {prefix + key: weight.float() for key, weight in fuse_mlp(weights).items()}
+    assert torch.equal(velocity(saved(other), precision), velocity(checkpoint, precision))
+
+
+@pytest.mark.parametrize("rows, columns", [(1, 256), (77, 768), (2100, 256)])
+def test_int8_is_comfy_kitchens_format(rows, columns):
+    weight = torch.randn(rows, columns) * torch.rand(rows, 1)
+    theirs = QuantizedTensor.from_float(weight, "TensorWiseINT8Layout", per_channel=True, convrot=True)
+    codes, scale = theirs._qdata, theirs._params.scale.flatten()
+    ours = RotatedInt8.quantize(weight)
+    assert_same_codes(ours.codes, codes, share=1e-4)
+    torch.testing.assert_close(ours.scale, scale)
+    torch.testing.assert_close(RotatedInt8(codes, scale).dequantize(torch.float32), theirs.dequantize())
+
+
+@pytest.mark.parametrize("layout", [dict, fuse_mlp])
+def test_an_int8_file_is_not_quantized_again(checkpoint, weights, saved, layout):
+    file = quantized_by_kitchen(layout(weights))
+    # Quantizing again would stretch these codes back out to 127.
+    file[f"{LAYER}.weight"] //= 2
+    file[f"{LAYER}.weight_scale"] *= 2
+    down = load_denoiser(saved(file), device="cpu").weights.fetch(2).down
+    assert torch.equal(transpose_groups(down.codes), file[f"{LAYER}.weight"])
+    assert torch.equal(down.scale, file[f"{LAYER}.weight_scale"].flatten())
+    path, expected = saved(quantized_by_kitchen(layout(weights))), velocity(checkpoint, "exact")
+    assert relative_error(velocity(path), expected) < 0.04
+    assert relative_error(velocity(path, "exact"), expected) < 0.02
+
+
+def test_markers_may_sit_in_the_header_with_options_under_params(weights, saved):
+    file = quantized_by_kitchen(weights)
+    expected = velocity(saved(file))
+    options = {"format": "int8_tensorwise", "params": {"convrot": True}}
+    layers = {key.removesuffix(".comfy_quant"): options for key in file if key.endswith(".comfy_quant")}
+    bare = {f"model.diffusion_model.{key}": value for key, value in file.items() if not key.endswith(".comfy_quant")}
+    assert torch.equal(velocity(saved(bare, {"_quantization_metadata": json.dumps({"layers": layers})})), expected)
+
+
+def test_a_float_layer_in_an_int8_file_and_a_stray_tensor_are_named(weights, saved, caplog):
+    file = {key: value for key, value in quantized_by_kitchen(weights).items() if not key.startswith(LAYER)}
+    load(saved(file | {f"{LAYER}.weight": weights[f"{LAYER}.weight"], "img_in.bias": torch.ones(256)}))
+    assert f"keeps them in float: {LAYER}" in caplog.text
+    assert "ignores these tensors of other.safetensors: img_in.bias" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "quantized, key, value, message",
+    [
+        (False, "txt_in.text_norm.weight", None, "not a Qwen-Image-2.1 diffusion model"),
+        (False, f"{LAYER}.weight", None, f"{LAYER}.weight is missing"),
+        (False, f"{LAYER}.weight", torch.ones(256, 512), "has shape [256, 512], but the other layers imply [256, 768]"),
+        (False, f"{LAYER}.weight", torch.full((256, 768), torch.nan), f"{LAYER}.weight holds NaN"),
+        (False, f"{LAYER}.weight", torch.ones(256, 768).to(torch.float8_e4m3fn), "quantized (F8_E4M3)"),
+        (False, f"{LAYER}.scale_weight", torch.ones(()), "in a format it does not name"),
+        (True, f"{LAYER}.comfy_quant", None, "quantized (I8) in a format it does not name"),
+        (True, f"{LAYER}.comfy_quant", marker(format="nvfp4"), f"{LAYER} is stored as 'nvfp4'"),
+        (True, f"{LAYER}.comfy_quant", marker(format="int8_tensorwise"), "INT8 without ConvRot"),
+        (True, f"{LAYER}.comfy_quant", marker(format="int8_tensorwise", convrot=True, convrot_groupsize=64), "of 256"),
+        (True, f"{LAYER}.comfy_quant", marker()[:1], "markers are malformed"),
+        (True, f"{LAYER}.weight_scale", None, f"{LAYER}.weight_scale must have shape [256, 1]"),
+        (True, f"{LAYER}.weight_scale", torch.full((256, 1), torch.inf), f"{LAYER}.weight_scale holds NaN"),
+    ],
+)
+def test_a_wrong_tensor_is_named_with_its_file(weights, saved, quantized, key, value, message):
+    file = (quantized_by_kitchen(weights) if quantized else weights) | {key: value}
+    with pytest.raises(ValueError, match=rf"other\.safetensors: .*{re.escape(message)}"):
+        load(saved({key: value for key, value in file.items() if value is not None}))
+
+
+def test_what_is_no_checkpoint_is_named(checkpoint, tmp_path):
+    path = tmp_path / "bad.safetensors"
+    with pytest.raises(FileNotFoundError, match=r"bad\.safetensors does not exist"):
+        load(path)
+    with pytest.raises(FileNotFoundError, match="is a folder"):
+        load(tmp_path)
+    torch.save({"a pickle": torch.ones(1)}, path)
+    for content in (path.read_bytes(), b"", b"<!DOCTYPE html>", checkpoint.read_bytes()[:-1]):
+        path.write_bytes(content)
+        with pytest.raises(ValueError, match=r"bad\.safetensors is not a whole safetensors file"):
+            load(path)
+
+
+def test_a_pin_is_checked_however_it_is_typed(checkpoint):
+    digest = hashlib.sha256(checkpoint.read_bytes()).hexdigest()
+    for pin in (digest, f" SHA256: {digest.upper()}\n", "  "):
+        load(checkpoint, sha256=pin)
+    with pytest.raises(ValueError, match=f"its SHA-256 is {digest}, not {'0' * 64}"):
+        load(checkpoint, sha256="0" * 64)
+    with pytest.raises(ValueError, match="64 hexadecimal digits"):
+        load(checkpoint, sha256=digest[:-1])
+
+
+@pytest.mark.parametrize(
+    "option, message",
+    [
+        ({"precision": "fp8"}, "precision must be one of auto, exact, int8, not 'fp8'"),
+        ({"attention": "sage"}, "attention must be one of auto, exact, 8bit, not 'sage'"),
+        ({"dtype": torch.float16}, "activations overflow float16"),
+        ({"device": "cuda:99"}, "device is 'cuda:99', but torch sees"),
+    ],
+)
+def test_a_wrong_option_is_named(checkpoint, option, message):
+    with pytest.raises(ValueError, match=message):
+        load(checkpoint, **option)
+
+
+def test_auto_attention_follows_the_precision(checkpoint):
+    assert "precision int8, attention 8bit" in repr(load(checkpoint))
+    assert "precision exact, attention exact" in repr(load(checkpoint, " Exact"))
