@@ -1,0 +1,82 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageDraw
+
+from quickdit.demo import MODEL_PATH, codec, prompts
+from quickdit.demo.sampling import draw, schedule
+from quickdit.engine import load
+from quickdit.tests.support.judge import describe, ink_of
+
+EVERY_REQUEST = list(itertools.product(*prompts.CHOICES))
+STEPS = 12
+both_precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
+
+
+def drawn_by_pillow():
+    picture = Image.new("RGBA", (64, 64), "black")
+    ImageDraw.Draw(picture).ellipse((11, 17, 47, 53), (230, 25, 25))
+    return torch.from_numpy(np.array(picture)) / 255
+
+
+def test_the_judge_can_say_no():
+    circle = drawn_by_pillow()
+    assert describe(circle) == ("red", "circle", "black")
+    assert describe(torch.cat([circle[:35], circle[:1].expand(29, -1, -1)]))[1] is None
+    assert describe(torch.rand(64, 64, 4))[::2] == (None, None)
+
+
+@both_precisions
+def test_nine_in_ten_prompts_are_drawn(precision):
+    model, wrong = load(MODEL_PATH, precision), []
+    for seed, wanted in enumerate(EVERY_REQUEST):
+        request = prompts.parse("a {} {} on a {} background".format(*wanted))
+        if (seen := describe(draw(model, request, None, seed, STEPS))) != wanted:
+            wrong.append((wanted, seen))
+    print(f"{precision}: {len(EVERY_REQUEST) - len(wrong)} of {len(EVERY_REQUEST)} prompts drawn; {model}")
+    assert len(wrong) <= len(EVERY_REQUEST) // 10, wrong
+
+
+@both_precisions
+def test_nine_in_ten_edits_change_only_what_they_ask(precision):
+    model, reference, wrong = load(MODEL_PATH, precision), drawn_by_pillow(), []
+    edits = [(field, word) for field, words in enumerate(prompts.CHOICES) for word in words]
+    for seed, (field, word) in enumerate(edits):
+        wanted = ["red", "circle", "black"]
+        wanted[field] = word
+        picture = draw(model, prompts.parse(f"make it {word}"), reference, seed, STEPS)
+        in_place = wanted[1] != "circle" or (ink_of(picture) != ink_of(reference)).mean() < 0.03
+        if list(describe(picture)) != wanted or not in_place:
+            wrong.append((wanted, describe(picture)))
+    print(f"{precision}: {len(edits) - len(wrong)} of {len(edits)} edits made")
+    assert len(wrong) <= len(edits) // 10, wrong
+
+
+def test_the_model_is_small():
+    assert MODEL_PATH.stat().st_size <= 8_000_000
+
+
+def test_the_schedule_is_comfyuis():
+    assert schedule(4) == pytest.approx([1, 0.8568, 0.666, 0.3992, 0], abs=1e-4)
+
+
+def test_the_codec_keeps_pixels_and_crops_to_whole_patches():
+    rgb = torch.rand(2, 10, 13, 3)
+    decoded = codec.decode(codec.encode(rgb))
+    torch.testing.assert_close(decoded[..., :3], rgb[:, :8, :12])
+    assert (decoded[..., 3] == 1).all()
+
+
+@pytest.mark.parametrize(
+    "prompt, expected",
+    [
+        ("  A RED Circle, on a Gray background!\r\n", ("red", "circle", "grey", ())),
+        ("turn the circle into a square", (None, "square", None, ())),
+        ("a red cat on a blue background", ("red", None, None, ("cat", "blue background"))),
+        ("", (None, None, None, ())),
+    ],
+)
+def test_prompts(prompt, expected):
+    assert prompts.parse(prompt) == expected

@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from quickdit.cli import main
+from quickdit.tests.support.judge import describe
+
+
+def seen(path):
+    return describe(np.array(Image.open(path).convert("RGBA")) / 255)
+
+
+def test_generate_draws_with_a_progress_bar_and_says_it_is_a_demo(elsewhere, tmp_path):
+    command = [sys.executable, "-m", "quickdit.cli", "generate", "a shiny blue triangle, transparent background"]
+    result = subprocess.run(
+        [*command, "-o", tmp_path / "out.png"], capture_output=True, text=True, check=True, **elsewhere
+    )
+    assert seen(tmp_path / "out.png") == ("blue", "triangle", "transparent")
+    assert all(text in result.stderr for text in ("25/25", "Demo model", "ignores: shiny"))
+    assert [path.name for path in tmp_path.iterdir()] == ["out.png"]
+
+
+@pytest.mark.parametrize("name, mode", [("a.png", "P"), ("a b.JPG", "RGB"), ("a.jpeg", "CMYK"), ("a.webp", "RGBA")])
+def test_a_reference_of_any_size_and_kind_is_edited_in_place(tmp_path, name, mode):
+    picture, path = Image.new("RGB", (300, 200), "white"), str(tmp_path / name)
+    ImageDraw.Draw(picture).rectangle((100, 50, 200, 150), (25, 180, 50))
+    picture.convert(mode, dither=Image.Dither.NONE).save(path)
+    assert main(["generate", "make it purple", "--reference", path, "-o", path, "--steps", "8"]) == 0
+    assert seen(path) == ("purple", "square", "white")
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        (["-o", "out.txt"], "out.txt must name a picture file"),
+        (["-o", "missing/out.png"], "the folder missing does not exist"),
+        (["--reference", "missing.png"], "missing.png"),
+        (["--reference", __file__], "cannot identify image file"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_no_file(options, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["generate", "a circle", *options]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not list(tmp_path.iterdir())
