@@ -1,0 +1,37 @@
+"""What other nodes can do to a model and QuickDiT does not honour. Ignoring it would give a wrong picture."""
+
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+
+def refuse(what: str, names: Iterable[object] = ()) -> NoReturn:
+    listed = [str(name) for name in names]
+    detail = f" ({', '.join(listed[:3])}{', ...' if len(listed) > 3 else ''})" if listed else ""
+    raise RuntimeError(f"QuickDiT does not support {what}{detail}. Remove that node, or use Load Diffusion Model")
+
+
+def is_inside_denoiser(path: str) -> bool:
+    return path.split(".")[0] == "diffusion_model"
+
+
+def check_patcher(patcher: Any) -> None:
+    routes = {
+        "LoRAs or merged weights": list(patcher.patches),
+        "bypass LoRAs or other injections": list(patcher.injections),
+        "hook LoRAs": [key for patches in patcher.hook_patches.values() for key in patches],
+        "weight wrappers": list(patcher.weight_wrapper_patches),
+        "object patches": [path for path in patcher.object_patches if is_inside_denoiser(path)],
+    }
+    for what, names in routes.items():
+        if names:
+            refuse(what, names)
+
+
+def check_call(transformer_options: dict[str, Any], control: object) -> None:
+    for key, what in (("patches", "model patches"), ("patches_replace", "block replacements")):
+        if names := [name for name, patches in transformer_options.get(key, {}).items() if patches]:
+            refuse(what, names)
+    if transformer_options.get("optimized_attention_override") is not None:
+        refuse("attention overrides", ["optimized_attention_override"])
+    if control is not None:
+        refuse("ControlNet conditioning")

@@ -1,0 +1,69 @@
+"""Each route by which another node changes a model is an error that names it, and spoils nothing for the next job."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from quickdit.tests.support import workflows
+from quickdit.tests.support.oracle import CONTEXT_DIM
+from quickdit.tests.support.workflows import node, through
+
+LAYER = "transformer_blocks.1.attn.to_out.0"
+LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
+
+
+def graph():
+    return workflows.sample_file("small.safetensors", CONTEXT_DIM, steps=1)
+
+
+def with_hook_lora():
+    hooked = graph()
+    return hooked | {
+        "text": hooked["positive"],
+        "hook": node("CreateHookLoraModelOnly", **LORA),
+        "positive": node(
+            "ConditioningSetProperties", cond_NEW=["text", 0], hooks=["hook", 0], strength=1.0, set_cond_area="default"
+        ),
+    }
+
+
+def merged():
+    return graph() | {
+        "merge": node("ModelMergeSimple", model1=["model", 0], model2=["model", 0], ratio=0.5),
+        "report": node("StandInDescribe", model=["merge", 0], run=0),
+    }
+
+
+ROUTES = {
+    f"LoRAs or merged weights (diffusion_model.{LAYER}.weight)": lambda: through(
+        graph(), "LoraLoaderModelOnly", **LORA
+    ),
+    "bypass LoRAs": lambda: through(graph(), "LoraLoaderBypassModelOnly", **LORA),
+    "hook LoRAs": with_hook_lora,
+    "saving the model": lambda: graph() | {"save": node("ModelSave", model=["model", 0], filename_prefix="saved")},
+    "merging models": merged,
+    "torch.compile": lambda: through(graph(), "TorchCompileModel", backend="inductor"),
+    "model patches (post_input)": lambda: through(graph(), "StandInPatch", kind="post_input"),
+    "block replacements (dit)": lambda: through(graph(), "StandInPatch", kind="block replacement"),
+    "attention overrides": lambda: through(graph(), "StandInPatch", kind="attention override"),
+    "object patches": lambda: through(graph(), "StandInPatch", kind="object patch"),
+    "weight wrappers": lambda: through(graph(), "StandInPatch", kind="weight wrapper"),
+}
+
+
+@pytest.mark.parametrize("name", ROUTES)
+def test_refused_by_name(host, name):
+    lora = {
+        f"transformer.{LAYER}.lora_A.weight": torch.ones(4, 256),
+        f"transformer.{LAYER}.lora_B.weight": torch.ones(256, 4),
+    }
+    save_file(lora, host.base / "models" / "loras" / LORA["lora_name"])
+    expected = host.run(graph()).latent()
+    assert f"QuickDiT does not support {name}" in host.run(ROUTES[name]()).error
+    assert torch.equal(host.run(graph()).latent(), expected)
+
+
+def test_a_patch_outside_the_denoiser_is_honoured(host):
+    plain = workflows.sample_file("small.safetensors", CONTEXT_DIM)
+    shifted = through(plain, "ModelSamplingAuraFlow", shift=5.0)
+    assert not torch.equal(host.run(shifted).latent(), host.run(plain).latent())

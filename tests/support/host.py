@@ -1,0 +1,132 @@
+"""A real ComfyUI on loopback, with this checkout as its plugin. COMFYUI_PATH names the ComfyUI to run."""
+
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.error
+import urllib.request
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import aiohttp
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+ROOT = Path(__file__).resolve().parents[2]
+START_SECONDS, JOB_SECONDS = 240, 600
+TEXT_MESSAGE = 3  # the type of the binary message that puts text on a node
+
+
+@dataclass
+class Result:
+    folder: Path
+    error: str | None = None
+    failed_node: str | None = None
+    interrupted: bool = False
+    seconds: float = 0.0
+    log: str = ""
+    outputs: dict = field(default_factory=dict)
+    progress: list = field(default_factory=list)  # (node, value, maximum)
+    shown: list = field(default_factory=list)  # texts put on nodes
+
+    def _files(self, kind):
+        assert self.error is None, self.error
+        return [self.folder / file["subfolder"] / file["filename"] for file in self.outputs["save"][kind]]
+
+    def pictures(self):
+        return [np.array(Image.open(path)) / 255 for path in self._files("images")]
+
+    def latent(self):
+        return load_file(self._files("latents")[0])["latent_tensor"]
+
+
+class Host:
+    def __init__(self, base, arguments=(), environment=None):
+        self.base, self.models = base, base / "models" / "diffusion_models"
+        self._arguments, self._environment = list(arguments), environment or {}
+        self._log = base / "log.txt"
+
+    def __enter__(self):
+        for folder in (self.models, *(self.base / name for name in ("custom_nodes", "input", "models/loras", "web"))):
+            folder.mkdir(parents=True)
+        (self.base / "web" / "index.html").touch()
+        (self.base / "custom_nodes" / "ComfyUI-QuickDiT.main").symlink_to(ROOT, target_is_directory=True)
+        (self.base / "custom_nodes" / "stand_ins.py").symlink_to(Path(__file__).resolve().with_name("stand_ins.py"))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self._url = f"http://127.0.0.1:{port}"
+        command = [sys.executable, Path(os.environ["COMFYUI_PATH"]).resolve() / "main.py", *self._arguments]
+        command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes", "--disable-auto-launch"]
+        command += ["--base-directory", self.base, "--front-end-root", self.base / "web"]
+        command += ["--database-url", "sqlite:///:memory:", *([] if torch.cuda.is_available() else ["--cpu"])]
+        environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+        environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(torch.get_num_threads()), **self._environment}
+        with self._log.open("wb") as log:
+            self._process = subprocess.Popen(command, stdout=log, stderr=log, cwd=self.base, env=environment)
+        deadline = time.monotonic() + START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            try:
+                self.request("/system_stats")
+                return self
+            except OSError:
+                time.sleep(0.2)
+        self.__exit__()
+        raise RuntimeError(f"ComfyUI did not start:\n{self.log()}")
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def request(self, path, body=None):
+        data = None if body is None else json.dumps(body).encode()
+        with urllib.request.urlopen(self._url + path, data, timeout=60) as response:
+            return json.loads(response.read() or "null")
+
+    def run(self, graph, interrupt_at=None):
+        """Queues the graph and follows it as the editor does. `interrupt_at` is a (node, progress value)."""
+        logged, result = len(self.log()), Result(self.base / "output")
+        asyncio.run(asyncio.wait_for(self._follow(graph, interrupt_at, result), JOB_SECONDS))
+        result.log = self.log()[logged:]
+        return result
+
+    async def _follow(self, graph, interrupt_at, result):
+        async with aiohttp.ClientSession() as session, session.ws_connect(f"{self._url}/ws?clientId=test") as events:
+            await events.receive()  # the greeting: from here on nothing is missed
+            try:
+                job = self.request("/prompt", {"prompt": graph, "client_id": "test"})["prompt_id"]
+            except urllib.error.HTTPError as refusal:
+                result.error = refusal.read().decode()
+                return
+            async for message in events:
+                if message.type == aiohttp.WSMsgType.BINARY:
+                    if int.from_bytes(message.data[:4], "big") == TEXT_MESSAGE:
+                        result.shown.append(message.data[8 + int.from_bytes(message.data[4:8], "big") :].decode())
+                    continue
+                kind, data = message.json()["type"], message.json()["data"]
+                if data.get("prompt_id") != job:
+                    continue
+                if kind == "progress":
+                    result.progress.append((data["node"], data["value"], data["max"]))
+                    if (data["node"], data["value"]) == interrupt_at:
+                        self.request("/interrupt", {})
+                elif kind == "execution_start":
+                    started = data["timestamp"]
+                elif kind == "execution_success":
+                    result.seconds = (data["timestamp"] - started) / 1000
+                elif kind == "execution_error":
+                    result.error, result.failed_node = data["exception_message"], data["node_id"]
+                elif kind == "execution_interrupted":
+                    result.interrupted = True
+                elif kind == "executing" and data["node"] is None:
+                    result.outputs = self.request(f"/history/{job}")[job]["outputs"]
+                    return
+        raise RuntimeError(f"ComfyUI stopped:\n{self.log()}")

@@ -1,0 +1,123 @@
+"""A node pack for tests: what ComfyUI 0.30 lacks for Qwen-Image-2.1, and what other people's nodes do to a model."""
+
+import json
+import logging
+import sys
+from dataclasses import replace
+
+import comfy.latent_formats
+import torch
+from comfy.patcher_extension import WrappersMP
+
+
+class LatentFormat(comfy.latent_formats.LatentFormat):
+    latent_channels = 64
+    spacial_downscale_ratio = 16
+
+
+# On a newer host too, so that the tests' expected values need no latent statistics.
+comfy.latent_formats.QwenImage21 = LatentFormat
+NODE_CLASS_MAPPINGS = {}
+
+
+def node(returns, **inputs):
+    def register(function):
+        NODE_CLASS_MAPPINGS[function.__name__] = type(
+            function.__name__,
+            (),
+            {
+                "INPUT_TYPES": classmethod(lambda cls: {"required": {name: (kind,) for name, kind in inputs.items()}}),
+                "RETURN_TYPES": (returns,),
+                "OUTPUT_NODE": returns == "STRING",
+                "FUNCTION": "run",
+                "run": lambda self, **values: (function(**values),),
+            },
+        )
+
+    return register
+
+
+@node("CONDITIONING", seed="INT", tokens="INT", width="INT", references="STRING", slots="STRING", run="INT")
+def StandInTextEncode(seed, tokens, width, references, slots, run):
+    generator = torch.Generator().manual_seed(seed)
+    context, extras = torch.randn(1, tokens, width, generator=generator), {}
+    if sizes := json.loads(references):
+        extras["reference_latents"] = [torch.randn(1, 64, *size, generator=generator) for size in sizes]
+        extras["image_slots"] = json.loads(slots)
+    return [[context, extras]]
+
+
+@node("STRING", has_latent_format="BOOLEAN", launch_problem="STRING")
+def StandInMachine(has_latent_format, launch_problem):
+    """Makes this host look older, or its GPU unfit for the kernels."""
+    comfy.latent_formats.QwenImage21 = LatentFormat
+    if not has_latent_format:
+        del comfy.latent_formats.QwenImage21
+    loader = sys.modules[sys.modules["nodes"].NODE_CLASS_MAPPINGS["QuickDiTLoader"].__module__]
+    loader.launch_problem = lambda device: launch_problem or None
+    return ""
+
+
+@node("STRING", model="MODEL", run="INT")
+def StandInDescribe(model, run):
+    logging.info("model class: %s, %d bytes loaded", type(model.model).__name__, model.loaded_size())
+    return ""
+
+
+def _observing(denoiser, name, observe):
+    """A sampling wrapper that routes one of the denoiser's operations through `observe` for one job."""
+
+    def wrapper(sample, *args, **kwargs):
+        ops = denoiser.ops
+        denoiser.ops = replace(ops, **{name: lambda *operands: observe(getattr(ops, name), *operands)})
+        try:
+            return sample(*args, **kwargs)
+        finally:
+            denoiser.ops = ops
+
+    return wrapper
+
+
+@node("MODEL", model="MODEL", kind="STRING")
+def StandInPatch(model, kind):
+    model, calls = model.clone(), []
+
+    def log_rows(operation, q, *operands):
+        logging.info("block on %d rows", len(q))
+        operation(q, *operands)
+
+    def nan_from_the_fifth_call(operation, *operands):
+        operation(*operands)
+        calls.append(None)
+        if len(calls) >= 5:
+            operands[-1][0, 0, 0] = torch.nan
+
+    def fail(*_):
+        raise RuntimeError("a planted fault")
+
+    def short_of_memory(sample, *args, **kwargs):
+        model.partially_unload(torch.device("cpu"), model.model_size() // 2)
+        model.pre_run()
+        return sample(*args, **kwargs)
+
+    def double_velocity(forward, x, timestep, context, ref_latents, image_slots, transformer_options, **more):
+        return 2 * forward(x, timestep, context, ref_latents, image_slots, transformer_options, **more)
+
+    def observe(name, observer):
+        model.add_wrapper(WrappersMP.OUTER_SAMPLE, _observing(model.model.denoiser, name, observer))
+
+    options = model.model_options["transformer_options"]
+    {
+        "log rows": lambda: observe("norm_rope_", log_rows),
+        "nan": lambda: observe("attend", nan_from_the_fifth_call),
+        "raise": lambda: observe("quantize_keys", fail),
+        "short of memory": lambda: model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, short_of_memory),
+        "double velocity": lambda: model.add_wrapper(WrappersMP.DIFFUSION_MODEL, double_velocity),
+        "post_input": lambda: model.set_model_patch(fail, "post_input"),
+        "block replacement": lambda: model.set_model_patch_replace(fail, "dit", "single_block", 0),
+        "attention override": lambda: options.update(optimized_attention_override=fail),
+        "object patch": lambda: model.add_object_patch("diffusion_model.transformer_blocks.0.attn.forward", fail),
+        "weight wrapper": lambda: model.add_weight_wrapper("diffusion_model.img_in.weight", fail),
+        "cache in RAM": lambda: options.update(qwen_image21_cache={"device": "cpu", "dtype": "default"}),
+    }[kind]()
+    return model

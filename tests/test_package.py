@@ -1,0 +1,50 @@
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+tomllib = pytest.importorskip("tomllib")  # Python 3.11 and newer
+
+ROOT = Path(__file__).resolve().parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
+LAYERS = ["kernels", "engine", "demo", "nodes"]  # each may import those before it
+HOST_MODULES = ("comfy", "folder_paths", "server", "nodes")
+
+
+def test_the_wheel_lists_every_subpackage():
+    found = {".".join(path.parent.relative_to(ROOT).parts) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    assert set(PROJECT["tool"]["setuptools"]["packages"]) == {"quickdit", *(f"quickdit.{name}" for name in found)}
+
+
+def test_requirements_are_the_dependencies_without_torch():
+    lines = (ROOT / "requirements.txt").read_text().replace('"', "'").splitlines()
+    assert {line for line in lines if not line.startswith("#")} == set(PROJECT["project"]["dependencies"]) - {"torch"}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_go_one_way(layer):
+    for path in (ROOT / layer).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(ROOT).parts):
+                assert node.module.split(".")[0] in LAYERS[: LAYERS.index(layer)], path
+            elif isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
+                names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
+                forbidden = ("quickdit", *(() if layer == "nodes" else HOST_MODULES))
+                assert not any(name.startswith(forbidden) for name in names), path
+
+
+def test_the_root_imports_nothing_heavy_and_the_engine_needs_no_triton(elsewhere, checkpoint):
+    script = f"""
+import sys, quickdit
+assert "torch" not in sys.modules
+sys.modules["triton"] = None
+import torch
+from quickdit.engine import load
+model = load({str(checkpoint)!r})
+print(model.step(model.prefill(torch.ones(1, 2, 48), (2, 3)), torch.ones(1, 64, 2, 3), 1).shape, model)
+"""
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, **elsewhere)
+    assert "[1, 64, 2, 3]" in output
+    assert "torch operations" in output
