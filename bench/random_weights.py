@@ -1,0 +1,64 @@
+"""Seeded random checkpoints of any size, since speed does not depend on what the weights mean."""
+
+import json
+from pathlib import Path
+
+import torch
+from comfy_kitchen.tensor import TensorWiseINT8Layout
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ..engine.qwen_image21.config import HEAD_DIM, Config
+
+QK_NORM = 2.0  # sharpens attention, and so magnifies any error in q and k
+MODULATION_GAIN = 1.5  # gives scales and gates of about 0.3
+RESIDUAL_WRITERS = ("img_in", "txt_in.out_layer", "attn.to_out.0", "img_mlp.out")
+RESIDUAL_GAIN = 40.0  # with the outliers below, takes the stream's peak to the thousands, as on the real weights
+
+
+def _with_outliers(layer: str, weight: Tensor) -> Tensor:
+    """Makes four output channels of each period larger than the rest, at the same total energy."""
+    if layer.endswith(RESIDUAL_WRITERS):
+        weight, period, factor = weight * RESIDUAL_GAIN, len(weight), len(weight) ** 0.5 / 2  # half of the energy
+    elif layer.endswith("to_k"):
+        period, factor = HEAD_DIM, 8
+    elif layer.endswith("to_v"):
+        period, factor = HEAD_DIM, 50
+    elif layer.endswith(("gate_up", "img_mlp.proj")):
+        period, factor = 1024, 10
+    else:
+        return weight
+    is_outlier = torch.arange(len(weight), device=weight.device) % (period // 4) == 5
+    gain = torch.where(is_outlier, float(factor), 1.0)
+    return weight * (gain / gain.square().mean().sqrt())[:, None]
+
+
+def random_weights(config: Config, outliers: bool, device: torch.device) -> dict[str, Tensor]:
+    generator, weights = torch.Generator(device).manual_seed(0), {}
+    for layer, shape in config.layer_shapes().items():
+        weight = torch.randn(shape, generator=generator, device=device) * shape[-1] ** -0.5
+        if layer.endswith(("norm_q", "norm_k")):
+            weight.fill_(QK_NORM)
+        elif layer == "modulation.1":
+            weight *= MODULATION_GAIN
+        elif outliers:
+            weight = _with_outliers(layer, weight)
+        weights[f"{layer}.weight"] = weight.bfloat16()
+    return weights
+
+
+def quantized_by_kitchen(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The same weights as stock's INT8 ConvRot files hold them."""
+    marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
+    quantized = dict(weights)
+    for key, weight in weights.items():
+        if key.startswith("transformer_blocks.") and weight.ndim == 2:
+            quantized[key], params = TensorWiseINT8Layout.quantize(weight.float(), per_channel=True, convrot=True)
+            quantized[f"{key}_scale"] = params.scale
+            quantized[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
+    return quantized
+
+
+def write(weights: dict[str, Tensor], path: Path) -> Path:
+    save_file({key: tensor.cpu().contiguous() for key, tensor in weights.items()}, path)
+    return path
