@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from . import PICTURE_SIDE, codec, prompts
@@ -19,14 +20,14 @@ RGBA = {
     "grey": (0.5, 0.5, 0.5, 1),
     "transparent": (1, 1, 1, 0),
 }
-RADII = (0.25, 0.33)  # as shares of the picture's side
-LARGEST_OFFSET = 0.1
+RADIUS, RADIUS_SPREAD, LARGEST_OFFSET = 0.29, 0.04, 0.1  # as shares of the picture's side
 
 
 class Batch(NamedTuple):
     context: Tensor  # [B, 3, C]
     reference: Tensor | None  # [B, 64, h, w]
     target: Tensor  # [B, 64, h, w]
+    noise: Tensor  # [B, 64, h, w]
 
 
 def render(choices: Tensor, centre: Tensor, radius: Tensor) -> Tensor:
@@ -48,16 +49,29 @@ def render(choices: Tensor, centre: Tensor, radius: Tensor) -> Tensor:
     return torch.lerp(paper, ink, cover)
 
 
+def _placement_in(noise: Tensor) -> Tensor:
+    """[B, 3], uniform from -1 to 1: how much of a checkerboard, which no picture has, is in each colour's noise.
+
+    Placing the shape by its noise gives each noise one right picture. A model trained this briefly on independent
+    pairs averages over places, and draws ragged outlines.
+    """
+    colours = F.pixel_shuffle(noise, codec.PATCH)[:, :3]
+    signs = 1.0 - 2 * (torch.arange(PICTURE_SIDE, device=noise.device) % 2)
+    return torch.erf(signs @ colours @ signs / PICTURE_SIDE / 2**0.5)
+
+
 def random_batch(size: int, edit: bool, device: torch.device) -> Batch:
     """A caption leaves some things unsaid. In an edit those stay as in the reference, as do place and size."""
 
     def random_choices() -> Tensor:
         return torch.stack([torch.randint(len(words), (size,), device=device) for words in prompts.CHOICES], dim=1)
 
-    centre = torch.empty(size, 2, device=device).uniform_(-LARGEST_OFFSET, LARGEST_OFFSET)
-    radius = torch.empty(size, device=device).uniform_(*RADII)
+    noise = torch.randn(size, codec.CHANNELS, *[PICTURE_SIDE // codec.PATCH] * 2, device=device)
+    placement = 2 * torch.rand(size, 3, device=device) - 1 if edit else _placement_in(noise)
+    spread = 1 if edit else 0.5  # a reference is the user's, and may be anywhere
+    centre = spread * LARGEST_OFFSET * placement[:, :2]
+    radius = RADIUS + spread * RADIUS_SPREAD * placement[:, 2]
     choices, said = random_choices(), torch.rand(size, 3, device=device) < (0.4 if edit else 0.85)
     reference = codec.encode(render(torch.where(said, random_choices(), choices), centre, radius)) if edit else None
-    return Batch(
-        prompts.embed(torch.where(said, choices, -1)), reference, codec.encode(render(choices, centre, radius))
-    )
+    target = codec.encode(render(choices, centre, radius))
+    return Batch(prompts.embed(torch.where(said, choices, -1)), reference, target, noise)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from diffusers import QwenImage21Transformer2DModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from . import CONFIG, MODEL_PATH
@@ -40,8 +40,7 @@ def flow_matching_loss(model: Any, batch: Batch) -> Tensor:
     device = batch.target.device
     uniform = torch.rand(size, device=device)
     sigma = NOISE_SHIFT * uniform / (1 + (NOISE_SHIFT - 1) * uniform)
-    noise = torch.randn_like(batch.target)
-    images = [torch.lerp(batch.target, noise, sigma[:, None, None, None])]
+    images = [torch.lerp(batch.target, batch.noise, sigma[:, None, None, None])]
     if batch.reference is not None:
         images.insert(0, batch.reference)
     # diffusers wants a placeholder for each 2 x 2 latents: in the text for a reference, and in the mask for all.
@@ -55,12 +54,14 @@ def flow_matching_loss(model: Any, batch: Batch) -> Tensor:
             img_shapes=[[(1, height, width)] * len(images)] * size,
             img_mask=is_image.expand(size, -1),
         ).sample[:, -height * width :]
-    return F.mse_loss(predicted.float(), (noise - batch.target).flatten(2).mT)
+    return F.mse_loss(predicted.float(), (batch.noise - batch.target).flatten(2).mT)
 
 
-def train(seconds: float, batch_size: int, device: torch.device) -> dict[str, Tensor]:
+def train(seconds: float, batch_size: int, device: torch.device, start_from: Path | None) -> dict[str, Tensor]:
     torch.manual_seed(0)
     model = build_model().to(device)
+    if start_from:
+        model.load_state_dict(load_file(start_from))
     matrices = {weight for weight in model.transformer_blocks.parameters() if weight.ndim == 2}
     optimizers = [
         torch.optim.Muon([w for w in model.parameters() if w in matrices], 4e-3, adjust_lr_fn="match_rms_adamw"),
@@ -86,8 +87,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=180)
     parser.add_argument("--batch", type=int, default=128)
     parser.add_argument("-o", "--output", type=Path, default=MODEL_PATH)
+    parser.add_argument("--start-from", type=Path, help="weights to train further")
     args = parser.parse_args()
-    weights = train(args.seconds, args.batch, torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    weights = train(args.seconds, args.batch, device, args.start_from)
     save_file(weights, args.output, {"description": "QuickDiT's demo model. It is not Qwen-Image-2.1."})
 
 
