@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from ..engine import load
 from ..engine.files.checkpoint import open_checkpoint
+from ..engine.files.model_files import find_files
 from ..engine.qwen_image21.config import read_config
 from .workloads import WORKLOADS, Job
 
@@ -25,7 +26,7 @@ def _peak_ram_gib() -> float | None:
 
 def main(contender: str, path: Path) -> None:
     device = torch.device("cuda")
-    with open_checkpoint(path) as checkpoint:
+    with open_checkpoint(find_files(path)) as checkpoint:
         config = read_config(checkpoint)
     job = Job(WORKLOADS[0], config, device)
     start = time.perf_counter()

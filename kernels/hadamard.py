@@ -15,10 +15,20 @@ def convrot_factor(device: torch.device, dtype: torch.dtype) -> Tensor:
     return torch.kron(base, base).to(device, dtype)
 
 
-def convrot(x: Tensor) -> Tensor:
-    """fp32 [N, K] rotated as in stock's files. Rotating twice gives x back."""
-    factor = convrot_factor(x.device, x.dtype)
-    return (x.reshape(-1, GROUP) @ torch.kron(factor, factor)).view(x.shape)
+def convrot(x: Tensor, group: int = GROUP) -> Tensor:
+    """fp32 [N, K] rotated as in stock's files, in groups of a power of 4. Rotating twice gives x back.
+
+    By sums in a fixed order: a matrix product's bits would depend on the processor, its threads and TF32.
+    """
+    y, run = x.reshape(-1, group).T.contiguous(), x.numel() // group  # transposed, so that every run is long
+    spare = torch.empty_like(y)
+    while run < y.numel():
+        (a, b, c, d), out = y.view(-1, 4, run).unbind(1), spare.view(-1, 4, run).unbind(1)
+        for first, second, plus, minus in ((a + b, c - d, *out[:2]), (c + d, a - b, *out[2:])):
+            torch.add(first, second, out=plus)
+            torch.sub(first, second, out=minus)
+        y, spare, run = spare, y, 4 * run
+    return y.mul_(group**-0.5).T.reshape(x.shape)
 
 
 def transpose_groups(x: Tensor) -> Tensor:

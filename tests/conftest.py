@@ -3,11 +3,12 @@
 import importlib.util
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -16,6 +17,10 @@ sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != ROOT]
 spec = importlib.util.spec_from_file_location("quickdit", ROOT / "__init__.py")
 sys.modules["quickdit"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["quickdit"])
+
+# Remembered hashes go here, and not into the cache of whoever runs the tests.
+_assets = tempfile.TemporaryDirectory()
+os.environ["HF_ASSETS_CACHE"] = _assets.name
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -42,6 +47,27 @@ def checkpoint(oracle, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "small.safetensors"
     save_file({key: weight.bfloat16() for key, weight in oracle.state_dict().items()}, path)
     return path
+
+
+@pytest.fixture
+def weights(checkpoint):
+    return load_file(checkpoint)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(weights, metadata=None):
+        save_file(weights, tmp_path / "other.safetensors", metadata)
+        return tmp_path / "other.safetensors"
+
+    return save
+
+
+@pytest.fixture
+def sharded(oracle, tmp_path):
+    """The oracle as diffusers saves it."""
+    oracle.save_pretrained(tmp_path / "pipeline" / "transformer", max_shard_size="4MB")
+    return tmp_path / "pipeline" / "transformer"
 
 
 @pytest.fixture(scope="session")

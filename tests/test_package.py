@@ -9,7 +9,7 @@ tomllib = pytest.importorskip("tomllib")  # Python 3.11 and newer
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-LAYERS = ["kernels", "engine", "demo", "nodes"]  # each may import those before it
+LAYERS = ["kernels", "engine", "demo", "commands", "nodes"]  # each may import those before it
 HOST_MODULES = ("comfy", "folder_paths", "server", "nodes")
 
 

@@ -1,114 +1,130 @@
-"""Reads a safetensors checkpoint a tensor at a time, so the whole float model is never in memory."""
+"""A model's layers, whatever their files, key prefix and format. The whole float model is never in memory."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from ...kernels.formats.int8 import RotatedInt8
-from ...kernels.hadamard import GROUP
+from ...kernels.formats.int8 import RotatedInt8, row_panels
+from .formats import FLOATS, FORMATS, FP8, Options
+from .model_files import ModelFiles
+from .tensor_file import Entry, TensorFile
 
-KEY_PREFIXES = ("model.diffusion_model.", "diffusion_model.")
-FLOAT_TYPES = ("BF16", "F16", "F32", "F64")
-READABLE = "QuickDiT reads bf16, fp16, fp32 and INT8 ConvRot files"
+KEY_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "_orig_mod.")
+LARGEST_MARKER = 4096
+OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}  # as `scaled_fp8` files have them
+UNNEEDED_PARTS = ("comfy_quant", "input_scale")  # our activations are scaled row by row as they come
+CPU = torch.device("cpu")
 
 
 class Checkpoint:
-    """The diffusion model's tensors in an open file, under their names without a prefix."""
-
-    def __init__(self, name: str, file: Any) -> None:
-        self.name, self._file = name, file
-        keys = list(file.keys())
+    def __init__(self, files: ModelFiles, opened: Sequence[TensorFile]) -> None:
+        self.files, self.name = files, files.name
+        self.metadata = {key: value for file in opened for key, value in file.metadata.items()}
+        stored = [(file, key) for file in opened for key in file.entries]
         # Keys outside the prefix belong to the text encoder or VAE of an all-in-one file.
-        self._prefix = next((prefix for prefix in KEY_PREFIXES if any(key.startswith(prefix) for key in keys)), "")
-        slices = {key.removeprefix(self._prefix): file.get_slice(key) for key in keys if key.startswith(self._prefix)}
-        self.shapes: dict[str, tuple[int, ...]] = {key: tuple(part.get_shape()) for key, part in slices.items()}
-        self._types: dict[str, str] = {key: part.get_dtype() for key, part in slices.items()}
+        self._prefix = next((p for p in KEY_PREFIXES if any(key.startswith(p) for _, key in stored)), "")
+        self._places: dict[str, tuple[TensorFile, str]] = {}
+        for file, key in stored:
+            if key.startswith(self._prefix):
+                layer, dot, part = key.removeprefix(self._prefix).rpartition(".")
+                if (name := layer + dot + OLD_NAMES.get(part, part)) in self._places:
+                    raise self.error(f"it holds {name} twice")
+                self._places[name] = file, key
+        self.entries: dict[str, Entry] = {name: file.entries[key] for name, (file, key) in self._places.items()}
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name}: {problem}")
 
-    def check_layer(self, layer: str, shape: tuple[int, ...]) -> None:
-        """Refuses, from the header alone, a layer that `read_layer` could not read."""
-        key = f"{layer}.weight"
-        if key not in self.shapes:
-            raise self.error(f"{key} is missing")
+    def options(self, layer: str) -> Options:
+        """A quantized layer's `format` and its options; nothing for a float layer."""
         if layer in self._markers:
-            self._check_rotated_int8(layer, shape)
-        elif self._types[key] not in FLOAT_TYPES or {f"{key}_scale", f"{layer}.scale_weight"} & self.shapes.keys():
-            raise self.error(f"{key} is quantized ({self._types[key]}) in a format it does not name. {READABLE}")
-        if self.shapes[key] != shape:
-            raise self.error(f"{key} has shape {list(self.shapes[key])}, but the other layers imply {list(shape)}")
+            return self._markers[layer]
+        stored_as = self.entries[f"{layer}.weight"].type
+        return {"format": "float8_e4m3fn" if stored_as == FP8[0] else "float8_e5m2"} if stored_as in FP8 else {}
 
-    def is_quantized(self, layer: str) -> bool:
-        return layer in self._markers
+    def checked_parts(self, layer: str, shape: tuple[int, ...]) -> list[str]:
+        """The tensors that make up a layer. Refuses, from the header alone, one that `rows` could not read."""
+        if (weight := self.entries.get(f"{layer}.weight")) is None:
+            raise self.error(f"{layer}.weight is missing")
+        if not (options := self.options(layer)):
+            if weight.type not in FLOATS or f"{layer}.weight_scale" in self.entries:
+                raise self.error(f"{layer}.weight is quantized ({weight.type}) in a format that the file does not name")
+        elif (name := str(options.get("format"))) not in FORMATS:
+            raise self.error(f"{layer} is stored as {name!r}. QuickDiT reads {', '.join(FORMATS)}")
+        elif len(shape) == 2:
+            return self._checked_quantized_parts(layer, shape, options)
+        elif weight.type not in FP8 or f"{layer}.weight_scale" in self.entries:
+            raise self.error(f"{layer} is marked {name}, but is no matrix")
+        if weight.shape != shape:
+            raise self.error(f"{layer}.weight has shape {list(weight.shape)}, but the other layers imply {list(shape)}")
+        return ["weight"]
 
-    def wants_float_activations(self, layer: str) -> bool:
-        return bool(self._markers.get(layer, {}).get("full_precision_matrix_mult"))
-
-    def unread_keys(self, layers: list[str]) -> list[str]:
-        read = {f"{layer}.{part}" for layer in layers for part in ("weight", "weight_scale", "comfy_quant")}
-        return sorted(self.shapes.keys() - read)
-
-    def read_layer(self, layer: str, device: torch.device) -> Tensor | RotatedInt8:
-        weight = self._read(f"{layer}.weight").to(device)
-        if layer not in self._markers:
-            return self._finite(weight, f"{layer}.weight")
-        scale = self._finite(self._read(f"{layer}.weight_scale").to(device, torch.float32), f"{layer}.weight_scale")
-        return RotatedInt8(weight, scale.flatten().expand(len(weight)))
-
-    def _read(self, key: str) -> Tensor:
+    def _checked_quantized_parts(self, layer: str, shape: tuple[int, ...], options: Options) -> list[str]:
         try:
-            return self._file.get_tensor(self._prefix + key)
-        except SafetensorError as error:
-            raise self.error(f"cannot read {key} ({error})") from None
+            expected = FORMATS[options["format"]].parts(shape[0], shape[1], options)
+        except ValueError as error:
+            raise self.error(f"{layer}: {error}") from None
+        found = {part: self.entries.get(f"{layer}.{part}") for part in expected}
+        for part, (types, shapes, required) in expected.items():
+            entry = found[part]
+            if (entry.type not in types or entry.shape not in shapes) if entry else required:
+                actual = f"is {entry.type} {list(entry.shape)}" if entry else "is missing"
+                raise self.error(f"{layer}.{part} {actual}, but {options['format']} needs {types[0]} {list(shapes[0])}")
+        return [part for part, entry in found.items() if entry]
 
-    def _finite(self, tensor: Tensor, key: str) -> Tensor:
-        if not torch.stack(torch.aminmax(tensor)).isfinite().all():
-            raise self.error(f"{key} holds NaN or infinity, so the file is damaged")
-        return tensor
+    def unread_keys(self, shapes: dict[str, tuple[int, ...]]) -> list[str]:
+        read = {
+            f"{layer}.{part}"
+            for layer, shape in shapes.items()
+            for part in (*self.checked_parts(layer, shape), *UNNEEDED_PARTS)
+        }
+        return sorted(self.entries.keys() - read - {"scaled_fp8"})
+
+    def rows(self, layer: str, shape: tuple[int, ...], device: torch.device) -> Iterator[Tensor | RotatedInt8]:
+        """A layer in panels of rows: floats, or codes where the file has them on the kernels' grid."""
+        parts = {part: self._read(f"{layer}.{part}", device) for part in self.checked_parts(layer, shape)}
+        options = self.options(layer)
+        peaks: list[Tensor] = []
+        for rows in row_panels(shape, device):
+            panel: Tensor | RotatedInt8
+            if options and len(shape) == 2:
+                panel = FORMATS[options["format"]].decode(parts, rows, options)
+            else:
+                panel = parts["weight"][rows].float()
+            if isinstance(panel, Tensor):
+                panel = panel[..., : shape[-1]]
+            peaks += torch.aminmax(panel if isinstance(panel, Tensor) else panel.scale)
+            yield panel
+        if not torch.stack(peaks).isfinite().all():
+            raise self.error(f"{layer} holds NaN or infinity, so the file is damaged")
+
+    def _read(self, name: str, device: torch.device) -> Tensor:
+        file, key = self._places[name]
+        return file.read(key, device)
 
     @cached_property
     def _markers(self) -> dict[str, dict[str, Any]]:
-        """Each quantized layer's format and options. As in ComfyUI, the header overrules a marker tensor."""
+        """As in ComfyUI, the header overrules a marker tensor."""
         try:
-            markers = {
-                key.removesuffix(".comfy_quant"): json.loads(self._read(key).numpy().tobytes())
-                for key in self.shapes
-                if key.endswith(".comfy_quant")
-            }
-            if listed := (self._file.metadata() or {}).get("_quantization_metadata"):
+            markers = {}
+            for key, entry in self.entries.items():
+                if key.endswith(".comfy_quant"):
+                    if entry.type != "U8" or entry.nbytes > LARGEST_MARKER:
+                        raise ValueError(f"{key} is not a short text")
+                    markers[key.removesuffix(".comfy_quant")] = json.loads(self._read(key, CPU).numpy().tobytes())
+            if listed := self.metadata.get("_quantization_metadata"):
                 markers |= {name.removeprefix(self._prefix): m for name, m in json.loads(listed)["layers"].items()}
-            return {layer: (marker.get("params") or {}) | marker for layer, marker in markers.items()}
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            return {layer: {"format": None} | (m.get("params") or {}) | m for layer, m in markers.items()}
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self.error(f"its quantization markers are malformed ({error!r})") from None
-
-    def _check_rotated_int8(self, layer: str, shape: tuple[int, ...]) -> None:
-        marker, scale = self._markers[layer], f"{layer}.weight_scale"
-        if marker.get("format") != "int8_tensorwise":
-            raise self.error(f"{layer} is stored as {marker.get('format')!r}. {READABLE}")
-        if not marker.get("convrot") or marker.get("convrot_groupsize", GROUP) != GROUP:
-            raise self.error(f"{layer} is INT8 without ConvRot in groups of {GROUP}. {READABLE}")
-        if self._types[f"{layer}.weight"] != "I8" or len(shape) != 2 or shape[1] % GROUP:
-            raise self.error(f"{layer} is marked INT8 ConvRot, but is no INT8 matrix of whole groups of {GROUP}")
-        if self.shapes.get(scale) not in ((shape[0], 1), (shape[0],), (1,), ()):
-            raise self.error(f"{scale} must have shape [{shape[0]}, 1], but has {self.shapes.get(scale, 'no entry')}")
 
 
 @contextmanager
-def open_checkpoint(path: Path) -> Iterator[Checkpoint]:
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is a folder, not a checkpoint" if path.is_dir() else f"{path} does not exist")
-    try:
-        # No memory map: its pages count as our RAM, and Windows reserves the whole file's size for one.
-        file = safe_open(path, framework="pt", backend="pread")
-    except SafetensorError as error:
-        raise ValueError(f"{path.name} is not a whole safetensors file ({error})") from None
-    with file:
-        yield Checkpoint(path.name, file)
+def open_checkpoint(files: ModelFiles) -> Iterator[Checkpoint]:
+    with ExitStack() as stack:
+        yield Checkpoint(files, [stack.enter_context(closing(TensorFile(path))) for path in files.weights])

@@ -1,23 +1,72 @@
-"""A pin is a file's SHA-256."""
+"""A pin is a model's SHA-256."""
 
-import hashlib
 import re
-from pathlib import Path
+from pathlib import PurePosixPath
+from typing import NamedTuple
 
-CHUNK = 1 << 24
+from ..progress import OnProgress, unreported
+from . import catalog
+from .hashes import combined, sha256_of
+from .model_files import ModelFiles
 
 
-def check_pin(path: Path, pin: str | None) -> None:
-    """Refuses a file that differs from its pin. An empty pin accepts any file."""
-    if not pin or pin.isspace():
-        return
-    expected = pin.strip().lower().removeprefix("sha256:").strip()
-    if not re.fullmatch("[0-9a-f]{64}", expected):
+class Identity(NamedTuple):
+    sha256: str
+    known: catalog.Known | None
+    doubt: str | None  # why the file may not be what its name says
+
+    def __str__(self) -> str:
+        return str(self.known or "not in QuickDiT's catalog")
+
+
+def parse_pin(text: str | None) -> str | None:
+    """None for an empty pin, which accepts any file."""
+    if not text or text.isspace():
+        return None
+    # With the quotes of a copied value, or the rest of `sha256sum`'s line.
+    typed = re.fullmatch(r"""\W*(?:sha-?256\W*)?([0-9a-f]{64})(?:\W*|[ \t]+\S[^\n]*\s*)""", text.lower())
+    if not typed:
         # The value is not repeated: what was pasted by mistake may be a token.
-        raise ValueError(f"sha256 must be 64 hexadecimal digits, or empty. These {len(expected)} characters are not")
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(CHUNK):
-            digest.update(chunk)
-    if digest.hexdigest() != expected:
-        raise ValueError(f"{path.name} is not the pinned file: its SHA-256 is {digest.hexdigest()}, not {expected}")
+        raise ValueError(f"sha256 must be 64 hexadecimal digits. These {len(text.strip())} characters are not")
+    return typed[1]
+
+
+def _doubt(files: ModelFiles, digests: dict[str, str], known: catalog.Known | None) -> str | None:
+    published = catalog.known_files()
+    for path in files.weights:
+        namesakes = [other for other in published if PurePosixPath(other.path).name == path.name]
+        if not namesakes or any(other.sha256 == digests[path.name] for other in namesakes):
+            continue
+        if known:
+            return f"{path.name} is not what its name says: it is {known}"
+        if not files.shard_index and any(other.size == path.stat().st_size for other in namesakes):
+            return f"{path.name} has the name and size of a published file, but other bytes. It may be damaged"
+    return None
+
+
+def check_pin(
+    files: ModelFiles, pin: str | None, on_progress: OnProgress = unreported, fresh: bool = False
+) -> Identity:
+    """Says what the files are, and refuses them if they differ from the pin."""
+    expected, digests, before = parse_pin(pin), {}, 0
+    total = sum(path.stat().st_size for path in files.paths)
+    for path in files.paths:
+        digests[path.name] = sha256_of(path, lambda done, _: on_progress(before + done, total), fresh)  # noqa: B023
+        before += path.stat().st_size
+    known = catalog.identify([digests[path.name] for path in files.weights])
+    identity = Identity(combined(digests), known, _doubt(files, digests, known))
+    if expected in (None, identity.sha256):
+        return identity
+
+    assert expected is not None
+    message = f"{files.name} is not the pinned file: its SHA-256 is {identity.sha256}, not {expected}."
+    wanted = catalog.identify_pin(expected)
+    if wanted:
+        message += f" The pin asks for {wanted}."
+    if known:
+        message += f" The file is {known}."
+    elif wanted and wanted.size == total:
+        message += " The file has that size but other bytes, so it is damaged or a fine-tune."
+    if files.shard_index:
+        message += f" A sharded model's pin covers {', '.join(sorted(digests))}."
+    raise ValueError(message)

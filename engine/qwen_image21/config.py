@@ -1,13 +1,20 @@
 """The model's sizes, read from a checkpoint's shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ...kernels.hadamard import GROUP
 from ..files.checkpoint import Checkpoint
+from ..files.kinds import kind_of
+from ..files.model_files import read_json
+from .layout import AXES
 
 EPS = 1e-6
 HEAD_DIM = 128
 TIME_FEATURES = 256
 SHIFT = 0.69  # of the noise schedule; ComfyUI uses this one at every size
+LIMITS = {"blocks": 128, "width": 8192, "hidden": 32768, "context_dim": 16384, "channels": 1024}
+# What diffusers' config may state, and no shape shows.
+_ASSUMED = {"axes_dims_rope": list(AXES), "eps": EPS, "patch_size": 1, "causal_condition": True}
 
 
 @dataclass(frozen=True)
@@ -23,17 +30,25 @@ class Config:
     def heads(self) -> int:
         return self.width // HEAD_DIM
 
-    @property
-    def gate_up_layers(self) -> list[str]:
-        return ["img_mlp.gate_up"] if self.fused_mlp else ["img_mlp.gate_layer", "img_mlp.proj"]
+    def fused(self, fused_mlp: bool = True) -> "Config":
+        return replace(self, fused_mlp=fused_mlp)
+
+    def sources(self) -> dict[str, dict[str, tuple[int, ...]]]:
+        """The engine's layers, whose MLP is always fused, each with the file's layers that hold its rows."""
+        stored = self.layer_shapes()
+        return {
+            layer: {name: stored[name] for name in ([layer] if layer in stored else halves_of(layer))}
+            for layer in self.fused().layer_shapes()
+        }
 
     def layer_shapes(self) -> dict[str, tuple[int, ...]]:
         """Each layer's name in a file, and the shape of its `.weight`."""
         width, square = self.width, (self.width, self.width)
+        gate_up = ["img_mlp.gate_up"] if self.fused_mlp else halves_of("img_mlp.gate_up")
         block: dict[str, tuple[int, ...]] = {
             **dict.fromkeys(["attn.to_q", "attn.to_k", "attn.to_v", "attn.to_out.0"], square),
             **dict.fromkeys(["attn.norm_q", "attn.norm_k"], (HEAD_DIM,)),
-            **dict.fromkeys(self.gate_up_layers, (2 * self.hidden // len(self.gate_up_layers), width)),
+            **dict.fromkeys(gate_up, (2 * self.hidden // len(gate_up), width)),
             "img_mlp.out": (width, self.hidden),
         }
         return {
@@ -50,28 +65,58 @@ class Config:
         }
 
 
+def halves_of(gate_up: str) -> list[str]:
+    return [gate_up.removesuffix("gate_up") + half for half in ("gate_layer", "proj")]
+
+
+def is_block_linear(layer: str) -> bool:
+    return layer.startswith("transformer_blocks.") and ".norm_" not in layer
+
+
 def read_config(checkpoint: Checkpoint) -> Config:
     """Checks every layer against it too, so a wrong file is refused before any weight is read."""
+    try:
+        config = _sizes_of(checkpoint)
+        for layer, shape in config.layer_shapes().items():
+            checkpoint.checked_parts(layer, shape)
+    except ValueError:
+        if kind := kind_of(checkpoint):
+            raise ValueError(f"{checkpoint.name} is not a Qwen-Image-2.1 diffusion model, but {kind}") from None
+        raise
+    stated = read_json(checkpoint.files.config) if checkpoint.files.config else {}
+    for name, ours in _ASSUMED.items():
+        if stated.get(name, ours) != ours:
+            raise checkpoint.error(f"its config.json has {name} {stated[name]!r}, and QuickDiT runs only {ours!r}")
+    return config
 
+
+def _sizes_of(checkpoint: Checkpoint) -> Config:
     def rows(layer: str) -> int:
         # Rows, because packed formats shorten the columns.
-        shape = checkpoint.shapes.get(f"{layer}.weight")
-        if not shape or not shape[0]:
+        entry = checkpoint.entries.get(f"{layer}.weight")
+        if not entry or not entry.shape or not entry.shape[0]:
             raise checkpoint.error(f"not a Qwen-Image-2.1 diffusion model: it has no {layer}.weight")
-        return shape[0]
+        return entry.shape[0]
 
-    fused_mlp = "transformer_blocks.0.img_mlp.gate_up.weight" in checkpoint.shapes
     mlp = "transformer_blocks.0.img_mlp"
+    fused_mlp = f"{mlp}.gate_up.weight" in checkpoint.entries
     config = Config(
         context_dim=rows("txt_in.text_norm"),
         width=rows("img_in"),
         hidden=rows(f"{mlp}.gate_up") // 2 if fused_mlp else rows(f"{mlp}.proj"),
         channels=rows("proj_out"),
-        blocks=len({key.split(".")[1] for key in checkpoint.shapes if key.startswith("transformer_blocks.")}),
+        blocks=len({key.split(".")[1] for key in checkpoint.entries if key.startswith("transformer_blocks.")}),
         fused_mlp=fused_mlp,
     )
+    for name, limit in LIMITS.items():
+        if not 0 < (size := getattr(config, name)) <= limit:
+            raise checkpoint.error(f"its {name} is {size:,}, and must be from 1 to {limit:,}")
     if config.width % HEAD_DIM:
         raise checkpoint.error(f"its width, {config.width}, is not a whole number of {HEAD_DIM}-wide heads")
-    for layer, shape in config.layer_shapes().items():
-        checkpoint.check_layer(layer, shape)
     return config
+
+
+def check_int8_widths(checkpoint: Checkpoint, config: Config) -> None:
+    if config.width % GROUP or config.hidden % GROUP:
+        widths = f"{config.width} and {config.hidden}"
+        raise checkpoint.error(f"int8 needs widths in multiples of {GROUP}, not {widths}. Use precision 'exact'")

@@ -1,50 +1,79 @@
-"""From a checkpoint's layers to the weights that the model runs on."""
+"""From a checkpoint to the parts that the model runs on: the ends, then each block."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
-from torch import Tensor
 
 from ...kernels.formats.dense import DenseLinear
 from ...kernels.formats.int8 import Int8Linear, RotatedInt8
 from ...kernels.formats.linear import Linear
 from ...kernels.gemm import Epilogue
-from ..files.checkpoint import Checkpoint
+from ..files.checkpoint import open_checkpoint
+from ..files.hashes import stamp_of
+from ..files.model_files import ModelFiles
+from ..layers import Edit, LayerReader
 from .block import BlockWeights
-from .config import Config
+from .config import Config, is_block_linear
 from .ends import LAYER_OF_FIELD, Ends
 
 
-def _read_float(checkpoint: Checkpoint, layer: str, device: torch.device, dtype: torch.dtype) -> Tensor:
-    weight = checkpoint.read_layer(layer, device)
-    return weight.dequantize(dtype) if isinstance(weight, RotatedInt8) else weight.to(dtype)
+class WeightSource:
+    """Builds any part again from the pristine file, so no float copy is kept for LoRAs to start from."""
 
+    def __init__(self, files: ModelFiles, config: Config, precision: str, dtype: torch.dtype) -> None:
+        self._files, self._config, self._precision, self._dtype = files, config, precision, dtype
+        self._stamps = [stamp_of(path) for path in files.weights]
 
-def _read_int8(checkpoint: Checkpoint, layer: str, device: torch.device) -> RotatedInt8:
-    weight = checkpoint.read_layer(layer, device)
-    return weight if isinstance(weight, RotatedInt8) else RotatedInt8.quantize(weight)
+    @staticmethod
+    def part_of(layer: str) -> int:
+        return 1 + int(layer.split(".")[1]) if layer.startswith("transformer_blocks.") else 0
 
+    def part_sizes(self) -> list[int]:
+        sizes = [0] * (1 + self._config.blocks)
+        for layer, shape in self._config.layer_shapes().items():
+            as_int8 = self._precision == "int8" and is_block_linear(layer)
+            sizes[self.part_of(layer)] += (
+                shape[0] * (shape[1] + 4) if as_int8 else math.prod(shape) * self._dtype.itemsize
+            )
+        return sizes
 
-def read_ends(checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> Ends:
-    return Ends(**{field: _read_float(checkpoint, layer, device, dtype) for field, layer in LAYER_OF_FIELD.items()})
+    def workspace_bytes(self, edited: bool) -> int:
+        """An upper estimate for building a part. An adapter's maths holds several fp32 copies of the largest layer."""
+        return max(map(math.prod, self._config.fused().layer_shapes().values())) * (20 if edited else 6)
 
+    def build(
+        self, parts: Sequence[int], edits: Mapping[str, Edit], device: torch.device
+    ) -> Iterator[tuple[int, Ends | BlockWeights]]:
+        self._require_unchanged()
+        with open_checkpoint(self._files) as checkpoint:
+            reader = LayerReader(checkpoint, self._config.sources(), edits, device)
+            for part in parts:
+                built = self._block(reader, part - 1) if part else self._ends(reader)
+                self._require_unchanged()
+                yield part, built
+                del built
 
-def read_block(
-    checkpoint: Checkpoint, config: Config, index: int, precision: str, device: torch.device, dtype: torch.dtype
-) -> BlockWeights:
-    block = f"transformer_blocks.{index}"
+    def _require_unchanged(self) -> None:
+        if [stamp_of(path) for path in self._files.weights] != self._stamps:
+            raise ValueError(f"{self._files.name} changed on disk after it was checked. Queue the job again")
 
-    def linear(names: list[str], epilogue: Epilogue) -> Linear:
-        layers = [f"{block}.{name}" for name in names]
-        if precision == "exact":
-            return DenseLinear(torch.cat([_read_float(checkpoint, name, device, dtype) for name in layers]), epilogue)
-        return Int8Linear.arrange(
-            RotatedInt8.stack([_read_int8(checkpoint, name, device) for name in layers]), epilogue
+    def _ends(self, reader: LayerReader) -> Ends:
+        return Ends(**{field: reader.floats(layer, self._dtype) for field, layer in LAYER_OF_FIELD.items()})
+
+    def _block(self, reader: LayerReader, index: int) -> BlockWeights:
+        block = f"transformer_blocks.{index}"
+
+        def linear(epilogue: Epilogue, *names: str) -> Linear:
+            if self._precision == "exact":
+                return DenseLinear(torch.cat([reader.floats(f"{block}.{n}", self._dtype) for n in names]), epilogue)
+            return Int8Linear.arrange(RotatedInt8.stack(reader.int8(f"{block}.{name}") for name in names), epilogue)
+
+        return BlockWeights(
+            qkv=linear(Epilogue.STORE, "attn.to_q", "attn.to_k", "attn.to_v"),
+            q_norm=reader.floats(f"{block}.attn.norm_q", self._dtype),
+            k_norm=reader.floats(f"{block}.attn.norm_k", self._dtype),
+            out=linear(Epilogue.ADD_GATED, "attn.to_out.0"),
+            gate_up=linear(Epilogue.SWIGLU, "img_mlp.gate_up"),
+            down=linear(Epilogue.ADD_GATED, "img_mlp.out"),
         )
-
-    return BlockWeights(
-        qkv=linear(["attn.to_q", "attn.to_k", "attn.to_v"], Epilogue.STORE),
-        q_norm=_read_float(checkpoint, f"{block}.attn.norm_q", device, dtype),
-        k_norm=_read_float(checkpoint, f"{block}.attn.norm_k", device, dtype),
-        out=linear(["attn.to_out.0"], Epilogue.ADD_GATED),
-        gate_up=linear(config.gate_up_layers, Epilogue.SWIGLU),
-        down=linear(["img_mlp.out"], Epilogue.ADD_GATED),
-    )

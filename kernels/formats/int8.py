@@ -1,5 +1,7 @@
 """Rotated INT8: stock's `int8_tensorwise` with ConvRot, and its kernel layout."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,9 +11,13 @@ from torch import Tensor
 from ..gemm import SWIGLU_RUN, Epilogue
 from ..hadamard import convrot, transpose_groups
 from ..operations import Operations
-from ..rounding import round_to_int8
+from ..rounding import SMALLEST_PEAK, round_to_int8
 
-PANEL = 2048  # rows widened to fp32 at a time
+
+def row_panels(shape: Sequence[int], device: torch.device) -> list[slice]:
+    """The rows to widen to fp32 at a time: what fits a CPU's cache, or keeps a GPU busy."""
+    rows = max(1, (1 << 19 if device.type == "cpu" else 1 << 23) // math.prod(shape[1:]))
+    return [slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
 
 
 class RotatedInt8(NamedTuple):
@@ -21,16 +27,22 @@ class RotatedInt8(NamedTuple):
     scale: Tensor  # fp32 [N]
 
     @staticmethod
-    def quantize(weight: Tensor) -> "RotatedInt8":
-        return RotatedInt8.stack([RotatedInt8(*round_to_int8(convrot(rows.float()))) for rows in weight.split(PANEL)])
+    def quantize(weight: Tensor, dither: torch.Generator | None = None) -> "RotatedInt8":
+        """To the nearest code or, with `dither`, up or down at random so that each is right on average."""
+        rotated = convrot(weight.float())
+        if dither is None:
+            return RotatedInt8(*round_to_int8(rotated))
+        peak = rotated.abs().amax(1, keepdim=True)
+        noise = torch.rand(rotated.shape, generator=dither, device=dither.device).to(rotated.device)
+        codes = (rotated * (127 / peak.clamp_min(SMALLEST_PEAK)) + noise).floor().clamp(-127, 127)
+        return RotatedInt8(codes.to(torch.int8), peak[:, 0] / 127)
 
     @staticmethod
-    def stack(parts: list["RotatedInt8"]) -> "RotatedInt8":
-        return RotatedInt8(torch.cat([part.codes for part in parts]), torch.cat([part.scale for part in parts]))
+    def stack(panels: Iterable["RotatedInt8"]) -> "RotatedInt8":
+        return RotatedInt8(*map(torch.cat, zip(*panels, strict=True)))
 
-    def dequantize(self, dtype: torch.dtype) -> Tensor:
-        panels = zip(self.codes.split(PANEL), self.scale.split(PANEL), strict=True)
-        return torch.cat([convrot(codes * scale[:, None]).to(dtype) for codes, scale in panels])
+    def dequantize(self) -> Tensor:
+        return convrot(self.codes * self.scale[:, None])
 
 
 @dataclass(frozen=True)

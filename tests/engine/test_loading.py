@@ -1,11 +1,9 @@
-import hashlib
 import json
 import re
 
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from safetensors.torch import load_file, save_file
 
 from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
@@ -14,29 +12,9 @@ from quickdit.engine.loading import load_denoiser
 from quickdit.kernels.formats.int8 import RotatedInt8
 from quickdit.kernels.hadamard import transpose_groups
 from quickdit.tests.support.devices import assert_same_codes
-from quickdit.tests.support.oracle import CONTEXT_DIM, fuse_mlp
+from quickdit.tests.support.oracle import fuse_mlp, velocity
 
 LAYER = "transformer_blocks.1.img_mlp.out"
-
-
-@pytest.fixture
-def weights(checkpoint):
-    return load_file(checkpoint)
-
-
-@pytest.fixture
-def saved(tmp_path):
-    def save(weights, metadata=None):
-        save_file(weights, tmp_path / "other.safetensors", metadata)
-        return tmp_path / "other.safetensors"
-
-    return save
-
-
-def velocity(path, *args, **options):
-    torch.manual_seed(0)
-    model = load(path, *args, device="cpu", **options)
-    return model.step(model.prefill(torch.randn(1, 5, CONTEXT_DIM), (3, 4)), torch.randn(1, 64, 3, 4), 0.5)
 
 
 def marker(**fields):
@@ -44,7 +22,7 @@ def marker(**fields):
 
 
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-@pytest.mark.parametrize("prefix", ["", "diffusion_model.", "model.diffusion_model."])
+@pytest.mark.parametrize("prefix", ["", "diffusion_model.", "model.diffusion_model.", "transformer."])
 def test_fused_split_and_prefixed_files_give_the_same_bits(checkpoint, weights, saved, precision, prefix):
     other = {prefix + key: weight.float() for key, weight in fuse_mlp(weights).items()}
     assert torch.equal(velocity(saved(other), precision), velocity(checkpoint, precision))
@@ -58,7 +36,7 @@ def test_int8_is_comfy_kitchens_format(rows, columns):
     ours = RotatedInt8.quantize(weight)
     assert_same_codes(ours.codes, codes, share=1e-4)
     torch.testing.assert_close(ours.scale, scale)
-    torch.testing.assert_close(RotatedInt8(codes, scale).dequantize(torch.float32), theirs.dequantize())
+    torch.testing.assert_close(RotatedInt8(codes, scale).dequantize(), theirs.dequantize())
 
 
 @pytest.mark.parametrize("layout", [dict, fuse_mlp])
@@ -97,45 +75,25 @@ def test_a_float_layer_in_an_int8_file_and_a_stray_tensor_are_named(weights, sav
         (False, "txt_in.text_norm.weight", None, "not a Qwen-Image-2.1 diffusion model"),
         (False, f"{LAYER}.weight", None, f"{LAYER}.weight is missing"),
         (False, f"{LAYER}.weight", torch.ones(256, 512), "has shape [256, 512], but the other layers imply [256, 768]"),
-        (False, f"{LAYER}.weight", torch.full((256, 768), torch.nan), f"{LAYER}.weight holds NaN"),
-        (False, f"{LAYER}.weight", torch.ones(256, 768).to(torch.float8_e4m3fn), "quantized (F8_E4M3)"),
-        (False, f"{LAYER}.scale_weight", torch.ones(()), "in a format it does not name"),
-        (True, f"{LAYER}.comfy_quant", None, "quantized (I8) in a format it does not name"),
-        (True, f"{LAYER}.comfy_quant", marker(format="nvfp4"), f"{LAYER} is stored as 'nvfp4'"),
-        (True, f"{LAYER}.comfy_quant", marker(format="int8_tensorwise"), "INT8 without ConvRot"),
-        (True, f"{LAYER}.comfy_quant", marker(format="int8_tensorwise", convrot=True, convrot_groupsize=64), "of 256"),
+        (False, f"{LAYER}.weight", torch.full((256, 768), torch.nan), f"{LAYER} holds NaN"),
+        (False, f"{LAYER}.weight", torch.ones(256, 768).int(), "quantized (I32)"),
+        (False, f"{LAYER}.scale_weight", torch.ones(()), "in a format that the file does not name"),
+        (True, f"{LAYER}.comfy_quant", None, "quantized (I8) in a format that the file does not name"),
+        (True, f"{LAYER}.comfy_quant", marker(format="awq"), f"{LAYER} is stored as 'awq'"),
+        (True, f"{LAYER}.comfy_quant", marker(format="nvfp4"), "is I8 [256, 768], but nvfp4 needs I8 [256, 384]"),
+        (True, f"{LAYER}.comfy_quant", marker(format="int8_tensorwise", convrot=True, convrot_groupsize=128), "of 4"),
+        (True, f"{LAYER}.comfy_quant", marker(format="x" * 5000), "is not a short text"),
+        (True, f"{LAYER}.comfy_quant", marker(), "is stored as 'None'"),
+        (False, "img_in.weight", torch.ones(8320, 64), "its width is 8,320, and must be from 1 to 8,192"),
         (True, f"{LAYER}.comfy_quant", marker()[:1], "markers are malformed"),
-        (True, f"{LAYER}.weight_scale", None, f"{LAYER}.weight_scale must have shape [256, 1]"),
-        (True, f"{LAYER}.weight_scale", torch.full((256, 1), torch.inf), f"{LAYER}.weight_scale holds NaN"),
+        (True, f"{LAYER}.weight_scale", None, f"{LAYER}.weight_scale is missing"),
+        (True, f"{LAYER}.weight_scale", torch.full((256, 1), torch.inf), f"{LAYER} holds NaN"),
     ],
 )
 def test_a_wrong_tensor_is_named_with_its_file(weights, saved, quantized, key, value, message):
     file = (quantized_by_kitchen(weights) if quantized else weights) | {key: value}
     with pytest.raises(ValueError, match=rf"other\.safetensors: .*{re.escape(message)}"):
         load(saved({key: value for key, value in file.items() if value is not None}))
-
-
-def test_what_is_no_checkpoint_is_named(checkpoint, tmp_path):
-    path = tmp_path / "bad.safetensors"
-    with pytest.raises(FileNotFoundError, match=r"bad\.safetensors does not exist"):
-        load(path)
-    with pytest.raises(FileNotFoundError, match="is a folder"):
-        load(tmp_path)
-    torch.save({"a pickle": torch.ones(1)}, path)
-    for content in (path.read_bytes(), b"", b"<!DOCTYPE html>", checkpoint.read_bytes()[:-1]):
-        path.write_bytes(content)
-        with pytest.raises(ValueError, match=r"bad\.safetensors is not a whole safetensors file"):
-            load(path)
-
-
-def test_a_pin_is_checked_however_it_is_typed(checkpoint):
-    digest = hashlib.sha256(checkpoint.read_bytes()).hexdigest()
-    for pin in (digest, f" SHA256: {digest.upper()}\n", "  "):
-        load(checkpoint, sha256=pin)
-    with pytest.raises(ValueError, match=f"its SHA-256 is {digest}, not {'0' * 64}"):
-        load(checkpoint, sha256="0" * 64)
-    with pytest.raises(ValueError, match="64 hexadecimal digits"):
-        load(checkpoint, sha256=digest[:-1])
 
 
 @pytest.mark.parametrize(
@@ -155,3 +113,9 @@ def test_a_wrong_option_is_named(checkpoint, option, message):
 def test_auto_attention_follows_the_precision(checkpoint):
     assert "precision int8, attention 8bit" in repr(load(checkpoint))
     assert "precision exact, attention exact" in repr(load(checkpoint, " Exact"))
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_the_size_that_is_promised_is_the_size_that_is_built(checkpoint, precision):
+    weights = load_denoiser(checkpoint, precision, device="cpu").weights
+    assert weights.nbytes == sum(weights.fetch(part).nbytes for part in range(3))

@@ -33,7 +33,16 @@ class Result:
     log: str = ""
     outputs: dict = field(default_factory=dict)
     progress: list = field(default_factory=list)  # (node, value, maximum)
-    shown: list = field(default_factory=list)  # texts put on nodes
+    progress_times: list = field(default_factory=list)
+    texts: dict = field(default_factory=dict)  # what each node ends up showing
+
+    @property
+    def shown(self):
+        return [line for text in self.texts.values() for line in text.split("\n\n")]
+
+    @property
+    def warnings(self):
+        return [line for line in self.shown if ". SHA-256" not in line]
 
     def _files(self, kind):
         assert self.error is None, self.error
@@ -83,6 +92,10 @@ class Host:
         self._process.kill()
         self._process.wait()
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def log(self):
         return self._log.read_text(errors="replace")
 
@@ -109,13 +122,15 @@ class Host:
             async for message in events:
                 if message.type == aiohttp.WSMsgType.BINARY:
                     if int.from_bytes(message.data[:4], "big") == TEXT_MESSAGE:
-                        result.shown.append(message.data[8 + int.from_bytes(message.data[4:8], "big") :].decode())
+                        text_start = 8 + int.from_bytes(message.data[4:8], "big")
+                        result.texts[message.data[8:text_start].decode()] = message.data[text_start:].decode()
                     continue
                 kind, data = message.json()["type"], message.json()["data"]
                 if data.get("prompt_id") != job:
                     continue
                 if kind == "progress":
                     result.progress.append((data["node"], data["value"], data["max"]))
+                    result.progress_times.append(time.perf_counter())
                     if (data["node"], data["value"]) == interrupt_at:
                         self.request("/interrupt", {})
                 elif kind == "execution_start":

@@ -3,6 +3,8 @@
 import torch
 from diffusers import QwenImage21Transformer2DModel
 
+from quickdit.engine import load
+
 CONTEXT_DIM = 48
 
 
@@ -14,6 +16,13 @@ def diffusers_model(heads=2, blocks=2):
         spread = torch.randn_like(weight) * (0.2 if weight.ndim == 1 else weight.shape[1] ** -0.5)
         weight.copy_((spread * (3 if "modulation" in name else 1) + ("attn.norm" in name) * 1.3).bfloat16())
     return model
+
+
+def velocity(path, *args, **options):
+    """Ours, on fixed inputs: to compare one file with another."""
+    torch.manual_seed(0)
+    model = load(path, *args, device="cpu", **options)
+    return model.step(model.prefill(torch.randn(1, 5, CONTEXT_DIM), (3, 4)), torch.randn(1, 64, 3, 4), 0.5)
 
 
 def fuse_mlp(weights):

@@ -1,9 +1,11 @@
 """A node pack for tests: what ComfyUI 0.30 lacks for Qwen-Image-2.1, and what other people's nodes do to a model."""
 
+import gc
 import json
 import logging
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import comfy.latent_formats
 import torch
@@ -53,14 +55,37 @@ def StandInMachine(has_latent_format, launch_problem):
     comfy.latent_formats.QwenImage21 = LatentFormat
     if not has_latent_format:
         del comfy.latent_formats.QwenImage21
-    loader = sys.modules[sys.modules["nodes"].NODE_CLASS_MAPPINGS["QuickDiTLoader"].__module__]
-    loader.launch_problem = lambda device: launch_problem or None
+    _ours("nodes.opening").launch_problem = lambda device: launch_problem or None
     return ""
+
+
+def _ours(module):
+    loader = sys.modules["nodes"].NODE_CLASS_MAPPINGS["QuickDiTLoader"].__module__
+    return sys.modules[loader.removesuffix("nodes.loader") + module]
+
+
+@node("STRING", path="STRING")
+def StandInCatalog(path):
+    catalog = _ours("engine.files.catalog")
+    catalog.DATA = Path(path) if path else Path(catalog.__file__).with_name("catalog.json")
+    catalog._data.cache_clear()
+    return ""
+
+
+def _log_opened_models(event, arguments):
+    if event == "open" and "diffusion_models" in str(arguments[0]):
+        logging.info("a model file is opened: %s", arguments[0])
+
+
+sys.addaudithook(_log_opened_models)
 
 
 @node("STRING", model="MODEL", run="INT")
 def StandInDescribe(model, run):
     logging.info("model class: %s, %d bytes loaded", type(model.model).__name__, model.loaded_size())
+    gc.collect()
+    tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta]
+    logging.info("%d bytes of tensors", sum(tensor.nbytes for tensor in tensors))
     return ""
 
 
@@ -106,7 +131,7 @@ def StandInPatch(model, kind):
     def observe(name, observer):
         model.add_wrapper(WrappersMP.OUTER_SAMPLE, _observing(model.model.denoiser, name, observer))
 
-    options = model.model_options["transformer_options"]
+    options, zeros = model.model_options["transformer_options"], torch.zeros(64, 256)
     {
         "log rows": lambda: observe("norm_rope_", log_rows),
         "nan": lambda: observe("attend", nan_from_the_fifth_call),
@@ -118,6 +143,7 @@ def StandInPatch(model, kind):
         "attention override": lambda: options.update(optimized_attention_override=fail),
         "object patch": lambda: model.add_object_patch("diffusion_model.transformer_blocks.0.attn.forward", fail),
         "weight wrapper": lambda: model.add_weight_wrapper("diffusion_model.img_in.weight", fail),
+        "merge": lambda: model.add_patches({"diffusion_model.proj_out.weight": [(zeros, lambda w, **_: w)]}, 0.5, 0.5),
         "cache in RAM": lambda: options.update(qwen_image21_cache={"device": "cpu", "dtype": "default"}),
     }[kind]()
     return model

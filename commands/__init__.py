@@ -1,0 +1,3 @@
+"""The command line's subcommands. Each has `describe`, which adds its arguments, and `run`."""
+
+__all__: list[str] = []

@@ -1,0 +1,39 @@
+"""Download a pinned model from Hugging Face into ComfyUI's model folders."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ..engine.files import catalog, hub_source
+from ..engine.files.hub import fetch
+from ..engine.files.model_files import typed_path
+from .bars import byte_bar
+
+_ROOT = Path(__file__).absolute().parents[1]
+_MODELS = _ROOT.parents[1] / "models" if _ROOT.parent.name == "custom_nodes" else Path("models")
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    what = parser.add_mutually_exclusive_group(required=True)
+    what.add_argument("source", nargs="?", help="a name from --list, a repo, or a link to a file in one")
+    what.add_argument("--list", action="store_true", help="show the catalog")
+    parser.add_argument("file", nargs="?", default="", help="its path in the repo")
+    parser.add_argument("--revision", default="", help="the commit's 40 hexadecimal digits")
+    parser.add_argument("--sha256", default="", help="the file's hash")
+    parser.add_argument("--models", type=typed_path, default=_MODELS, help="ComfyUI's folder (default: %(default)s)")
+
+
+def run(args: argparse.Namespace) -> None:
+    if args.list:
+        for name, entry in catalog.downloads().items():
+            print(f"{name}\n  {entry.repo}/{entry.file} at {entry.revision}\n  {entry.sha256}, {entry.licence}")
+        return
+    if args.file or args.revision or "/" in args.source:
+        download = hub_source.from_fields(args.source, args.file, args.revision, args.sha256)
+    else:
+        download = hub_source.from_catalog(args.source, args.sha256)
+    if not (path := args.models / download.target).exists():
+        print(download.announcement, file=sys.stderr)
+    with byte_bar(path.name[:40]) as on_progress:
+        fetch(download, path, on_progress)
+    print(f"{download.sha256}  {path}")

@@ -1,0 +1,30 @@
+"""Hash a model afresh, say what it is, and check it against a pin."""
+
+import argparse
+
+from ..engine.convert import SOURCE_KEY
+from ..engine.files.catalog import identify_pin
+from ..engine.files.checkpoint import open_checkpoint
+from ..engine.files.model_files import find_files, typed_path
+from ..engine.files.pins import check_pin, parse_pin
+from ..engine.log import logger
+from .bars import byte_bar
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=typed_path, help="a safetensors file, or diffusers' folder of shards")
+    parser.add_argument("--sha256", help="fail unless it has this hash")
+
+
+def run(args: argparse.Namespace) -> None:
+    files, pin = find_files(args.file), parse_pin(args.sha256)
+    if args.sha256 is not None and not pin:  # such as a script's unset variable, which must not pass for a match
+        raise ValueError("--sha256 is empty")
+    with open_checkpoint(files) as checkpoint, byte_bar("hashing") as on_progress:
+        identity, source = check_pin(files, pin, on_progress, fresh=True), checkpoint.metadata.get(SOURCE_KEY)
+    if identity.doubt:
+        logger.warning(identity.doubt)
+    print(f"{identity.sha256}  {args.file}")
+    print(f"It {'matches the pin, and ' if pin else ''}is {identity}.")
+    if source and source.isalnum():
+        print(f"Its header says that it was converted from {identify_pin(source) or source}.")

@@ -1,0 +1,69 @@
+"""SHA-256 of whole files, remembered between processes until a file changes."""
+
+import hashlib
+import json
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from huggingface_hub import cached_assets_path
+
+from ..log import logger
+from ..progress import OnProgress, unreported
+
+CHUNK = 4 << 20
+CLOCK_TICK = 0.02  # seconds; two writes closer than this may leave the same time stamps
+
+Stamp = tuple[int, int, int, int]
+
+
+def stamp_of(path: Path) -> Stamp:
+    """The change time moves with every write and cannot be set back. On Windows it is the creation time."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def _record_of(path: Path) -> Path:
+    return cached_assets_path("quickdit", "hashes") / hashlib.sha256(bytes(path.resolve())).hexdigest()
+
+
+def remember(path: Path, stamp: Stamp, digest: str) -> None:
+    try:
+        _record_of(path).write_text(json.dumps([stamp, digest]))  # if torn, it is no JSON and so counts for nothing
+    except (OSError, ValueError) as error:
+        logger.warning("QuickDiT cannot remember the hash of %s, and will compute it again: %s", path.name, error)
+
+
+def _recall(path: Path) -> str | None:
+    with suppress(OSError, ValueError, TypeError):
+        stamp, digest = json.loads(_record_of(path).read_text())
+        if tuple(stamp) == stamp_of(path):
+            return digest
+    return None
+
+
+def hash_afresh(path: Path, on_progress: OnProgress = unreported) -> tuple[Stamp, str]:
+    stamp, digest = stamp_of(path), hashlib.sha256()
+    if abs(time.time() - stamp[2] / 1e9) < CLOCK_TICK:
+        time.sleep(CLOCK_TICK)
+    with path.open("rb") as file:
+        while chunk := file.read(CHUNK):
+            digest.update(chunk)
+            on_progress(file.tell(), stamp[0])
+    if stamp_of(path) != stamp:
+        raise ValueError(f"{path.name} changed while it was being hashed. Is it still being written?")
+    return stamp, digest.hexdigest()
+
+
+def sha256_of(path: Path, on_progress: OnProgress = unreported, fresh: bool = False) -> str:
+    if fresh or (digest := _recall(path)) is None:
+        stamp, digest = hash_afresh(path, on_progress)
+        remember(path, stamp, digest)
+    return digest
+
+
+def combined(digests: dict[str, str]) -> str:
+    """The pin of files by name: one file's own hash, or the hash of what `sha256sum` prints for several."""
+    if len(digests) == 1:
+        return next(iter(digests.values()))
+    return hashlib.sha256("".join(f"{digests[name]}  {name}\n" for name in sorted(digests)).encode()).hexdigest()

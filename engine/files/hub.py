@@ -1,0 +1,184 @@
+"""Pinned downloads from Hugging Face. Nothing gets its real name before it is verified."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePosixPath
+from typing import Any, BinaryIO
+
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers, tqdm
+
+from ..progress import OnProgress, unreported
+from .catalog import Download
+from .hashes import combined, hash_afresh, sha256_of
+from .model_files import CONFIG, LARGEST_JSON, find_files, index_name, read_json, shard_names
+from .pins import check_pin
+from .staging import publish, require_space, sole_writer
+from .tensor_file import TensorFile
+
+
+def fetch(download: Download, path: Path, on_progress: OnProgress = unreported) -> None:
+    """Makes `path`, and a sharded model's other files beside it, what the pin says. Needs no request if they are."""
+    if _is_there(download, path, on_progress):
+        return
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with sole_writer(path):
+        if not _is_there(download, path, on_progress):
+            _Transfer(download, path, on_progress).run()
+
+
+def _is_there(download: Download, path: Path, on_progress: OnProgress) -> bool:
+    try:
+        files = find_files(path)
+    except FileNotFoundError:
+        return False
+    if files.shard_index and not files.config:
+        return False
+    try:
+        check_pin(files, download.sha256, on_progress)
+    except ValueError as error:
+        raise FileExistsError(f"{error} QuickDiT never overwrites a file: move or rename {path}") from None
+    return True
+
+
+class _SilentBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})
+
+
+class _Reporting:
+    """A file that reports its growth, and refuses to grow past what the disk was checked for."""
+
+    def __init__(self, file: BinaryIO, size: int, on_size: OnProgress) -> None:
+        self._file, self._size, self._on_size = file, size, on_size
+
+    def write(self, chunk: bytes) -> None:
+        if self._file.tell() + len(chunk) > self._size:
+            raise ValueError("the server sent more than it announced")
+        self._file.write(chunk)
+        self._on_size(self._file.tell(), self._size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+class _Transfer:
+    def __init__(self, download: Download, path: Path, on_progress: OnProgress) -> None:
+        self._download, self._path, self._on_progress = download, path, on_progress
+        self._partials: dict[str, Path] = {}
+
+    def run(self) -> None:
+        try:
+            names = [self._path.name]
+            if index_name(self._path.name):
+                self._get(names)
+                # The index goes last: it is what makes the folder a model.
+                names = [*shard_names(self._current(self._path.name)), CONFIG, *names]
+            self._get(names)
+            digests = self._verified(names)
+        except ValueError:  # wrong bytes, which resuming would keep
+            for partial in self._partials.values():
+                partial.unlink(missing_ok=True)
+            raise
+        for name in filter(self._partials.__contains__, names):
+            publish(self._partials[name], self._path.with_name(name), digests[name])
+
+    def _current(self, name: str) -> Path:
+        return self._partials.get(name, self._path.with_name(name))
+
+    def _url(self, name: str) -> str:
+        file = PurePosixPath(self._download.file).with_name(name)
+        return hf_hub_url(self._download.repo, str(file), revision=self._download.revision)
+
+    def _get(self, names: list[str]) -> None:
+        sizes = {name: self._size_of(name) for name in names if not self._current(name).exists()}
+        for name, size in sizes.items():
+            partial = self._partials[name] = self._path.with_name(f"{name}.{self._download.sha256[:12]}.part")
+            if partial.exists() and partial.stat().st_size > size:
+                partial.unlink()
+        total, before = sum(sizes.values()), 0
+        present = sum(self._partials[name].stat().st_size for name in sizes if self._partials[name].exists())
+        require_space(self._path.parent, total - present)
+        for name, size in sizes.items():
+            with self._explained(name), self._partials[name].open("ab") as file:
+                reporting: Any = _Reporting(file, size, lambda done, _: self._on_progress(before + done, total))  # noqa: B023
+                # Not `hf_hub_download`, which starts from nothing in each new process.
+                http_get(
+                    self._url(name),
+                    reporting,
+                    resume_size=file.tell(),
+                    headers=build_hf_headers(),
+                    expected_size=size,
+                    _tqdm_bar=_SilentBar(),
+                )
+            before += size
+
+    def _size_of(self, name: str) -> int:
+        with self._explained(name):
+            remote = get_hf_file_metadata(self._url(name))
+        if remote.size is None:
+            raise ConnectionError(f"the server does not say how large {name} is. Check HF_ENDPOINT and your proxy")
+        if name.endswith(".json") and remote.size > LARGEST_JSON:
+            raise ValueError(f"{name} is larger than the limit of {LARGEST_JSON:,} bytes")
+        # The hub gives a large file's SHA-256 as its tag, which saves downloading the wrong one.
+        if not index_name(self._path.name) and re.fullmatch("[0-9a-f]{64}", remote.etag or ""):
+            self._require_pin(str(remote.etag))
+        return remote.size
+
+    def _require_pin(self, digest: str) -> None:
+        repo, revision, file, pin = self._download[:4]
+        if digest != pin:
+            raise ValueError(
+                f"{repo}/{file} at {revision[:8]} arrives with the SHA-256 {digest}, not {pin}. Nothing of it was "
+                "kept. Check the pin and the revision, and try again"
+            )
+
+    def _verified(self, names: list[str]) -> dict[str, str]:
+        digests = {
+            name: hash_afresh(self._partials[name], self._on_progress)[1]
+            if name in self._partials
+            else sha256_of(self._current(name), self._on_progress)
+            for name in names
+        }
+        if combined(digests) != self._download.sha256 and (kept := [n for n in names if n not in self._partials]):
+            raise FileExistsError(
+                f"with the {', '.join(kept)} already in {self._path.parent}, the model's SHA-256 is "
+                f"{combined(digests)}, not {self._download.sha256}. QuickDiT never overwrites a file: move them away"
+            )
+        self._require_pin(combined(digests))
+        for name in names:
+            if name.endswith(".json"):
+                read_json(self._current(name))
+            else:
+                TensorFile(self._current(name), name).close()
+        return digests
+
+    @contextmanager
+    def _explained(self, name: str) -> Iterator[None]:
+        repo, revision = self._download[:2]
+        log_in = "run `hf auth login` or set HF_TOKEN"
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise PermissionError(
+                f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then {log_in}"
+            ) from None
+        except errors.RepositoryNotFoundError:
+            raise FileNotFoundError(f"there is no repo {repo}. Check its name or, if it is private, {log_in}") from None
+        except errors.RevisionNotFoundError:
+            raise FileNotFoundError(f"{repo} has no revision {revision}. Copy one from its history") from None
+        except errors.EntryNotFoundError:
+            raise FileNotFoundError(f"{repo} has no {name} in that folder at {revision[:8]}. Check the path") from None
+        except errors.OfflineModeIsEnabled:
+            raise ConnectionError(f"{name} is not downloaded yet, and HF_HUB_OFFLINE is set. Unset it") from None
+        except errors.HfHubHTTPError as error:
+            status = error.response.status_code
+            advice = f"Check the name and your token: {log_in}" if status in (401, 403, 404) else "Try again later"
+            raise ConnectionError(f"Hugging Face answered {status} for {name} of {repo}. {advice}") from None
+        except errors.HTTPError as error:
+            raise ConnectionError(
+                f"cannot reach Hugging Face for {name} ({type(error).__name__}). Check your connection, proxy and "
+                "HF_ENDPOINT, and try again: the download resumes where it stopped"
+            ) from None

@@ -1,0 +1,125 @@
+"""One safetensors file, read a tensor at a time and never mapped into memory."""
+
+import json
+import math
+import struct
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+SUFFIXES = (".safetensors", ".sft")
+LARGEST_HEADER = 16 << 20  # a real model's is under 2 MB
+STAGING_BYTES = 16 << 20
+TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.uint8,  # a bare exponent, which older torch has no type for
+    "I8": torch.int8,
+    "U8": torch.uint8,
+}
+
+
+class Entry(NamedTuple):
+    type: str  # as the header spells it
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * TYPES[self.type].itemsize
+
+
+def _other_kind(start: bytes) -> str | None:
+    """What a file is that does not begin as safetensors does."""
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not start:
+        return "is empty. Download it again"
+    if start.startswith(b"GGUF"):
+        return "is a GGUF file, which QuickDiT does not read. Use a safetensors file"
+    if start[8:9] == b"{" and start[4:8] == bytes(4):
+        return None
+    if text.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not the model. Run `git lfs pull`, or download the file itself"
+    if text.startswith(b"<"):
+        return "is an HTML page, not the model. Download it again through the page's download button"
+    if start.startswith((b"PK\x03\x04", b"\x80")):
+        return "is a pickle or a zip archive. QuickDiT opens safetensors only, since a pickle can run code"
+    return "is not a safetensors file"
+
+
+class TensorFile:
+    """Opening checks the whole header, and so refuses a bad file before anything is allocated for it."""
+
+    def __init__(self, path: Path, name: str | None = None) -> None:
+        self.name = name or path.name
+        self._staging: Tensor | None = None
+        self._file = path.open("rb")
+        try:
+            header = self._checked_header(path)
+        except BaseException:
+            self._file.close()
+            raise
+        self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
+        self.entries = {key: Entry(entry["dtype"], tuple(entry["shape"])) for key, entry in header.items()}
+        self._offsets = {key: self._file.tell() + entry["data_offsets"][0] for key, entry in header.items()}
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _checked_header(self, path: Path) -> dict:
+        start, size = self._file.read(64), path.stat().st_size
+        if kind := _other_kind(start):
+            raise ValueError(f"{self.name} {kind}")
+        if (length := struct.unpack("<Q", start[:8])[0]) > LARGEST_HEADER:
+            raise ValueError(f"{self.name} has a header of {length:,} bytes, and the limit is {LARGEST_HEADER:,}")
+        if 8 + length > size:
+            raise ValueError(f"{self.name} is cut short, at {size:,} bytes. Download it again")
+        self._file.seek(8)
+        try:
+            header = json.loads(self._file.read(length))
+            ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
+            missing = 8 + length + max(ends, default=0) - size
+            if missing <= 0:
+                # The library holds shapes against bytes. No memory map: Windows reserves the file's size for one.
+                with safe_open(path, framework="pt", backend="pread"):
+                    return header
+        except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
+            raise ValueError(f"{self.name} has a damaged header ({error})") from None
+        raise ValueError(f"{self.name} is cut short: {size:,} of {size + missing:,} bytes. Download it again")
+
+    def read(self, key: str, device: torch.device) -> Tensor:
+        """Not the library's reader, which fills fresh pages for each tensor and so reaches a GPU at under 1 GB/s."""
+        entry = self.entries[key]
+        data = torch.empty(entry.nbytes, dtype=torch.uint8, device=device)
+        self._file.seek(self._offsets[key])
+        if device.type == "cpu":
+            self._fill(data)
+        else:
+            if self._staging is None:
+                self._staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
+            for chunk in data.split(STAGING_BYTES):
+                chunk.copy_(self._fill(self._staging[: len(chunk)]))
+        return data.view(TYPES[entry.type]).view(entry.shape)
+
+    def _fill(self, buffer: Tensor) -> Tensor:
+        if self._file.readinto(buffer.numpy().data) != len(buffer):
+            raise ValueError(f"{self.name} was cut short while it was being read")
+        return buffer
+
+
+def header_bytes(entries: dict[str, Entry], metadata: dict[str, str]) -> bytes:
+    """How a file begins whose tensors follow in this order. The library can only write a file from memory, whole."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    offset = 0
+    for key, entry in entries.items():
+        header[key] = {"dtype": entry.type, "shape": entry.shape, "data_offsets": (offset, offset + entry.nbytes)}
+        offset += entry.nbytes
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text

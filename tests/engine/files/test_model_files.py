@@ -1,0 +1,91 @@
+import json
+import random
+import shutil
+
+import pytest
+import torch
+
+from quickdit.engine import load
+from quickdit.tests.support.fake_hub import folder_pin
+from quickdit.tests.support.oracle import velocity
+
+INDEX = "diffusion_pytorch_model.safetensors.index.json"
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def test_diffusers_folder_opens_by_any_of_its_names_under_one_pin(checkpoint, sharded):
+    shards, expected = sorted(sharded.glob("*.safetensors")), velocity(checkpoint)
+    assert len(shards) > 1
+    for name in (sharded, sharded.parent, sharded / INDEX, shards[-1], f' "{sharded}/" '):
+        assert torch.equal(velocity(name, sha256=folder_pin(sharded)), expected)
+
+
+def test_unsharded_and_variant_folders(oracle, checkpoint, tmp_path):
+    oracle.save_pretrained(tmp_path / "one")
+    oracle.save_pretrained(tmp_path / "variant", variant="bf16", max_shard_size="4MB")
+    for name in ("one", "variant"):
+        assert torch.equal(velocity(tmp_path / name), velocity(checkpoint))
+
+
+def test_a_folder_of_links_as_in_the_hub_cache(checkpoint, sharded, tmp_path):
+    for number, path in enumerate(list(sharded.iterdir())):
+        path.symlink_to(path.rename(tmp_path / f"blob{number}"))
+    assert torch.equal(velocity(sharded, sha256=folder_pin(sharded)), velocity(checkpoint))
+
+
+def test_the_pin_covers_every_file(sharded):
+    pin = folder_pin(sharded)
+    for path in sharded.iterdir():
+        content = path.read_bytes()
+        path.write_bytes(content + b" " if path.suffix == ".json" else content[:-1] + bytes([content[-1] ^ 1]))
+        with pytest.raises(ValueError, match=f"its SHA-256 is {folder_pin(sharded)}, not {pin}"):
+            load(sharded, sha256=pin)
+        path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "name", ["../x.safetensors", "/x.safetensors", "..\\x.safetensors", "C:x.safetensors", "x.bin", 1]
+)
+def test_an_index_cannot_name_a_file_elsewhere_or_a_pickle(checkpoint, sharded, name):
+    shutil.copy(checkpoint, sharded.parent / "x.safetensors")
+    edit_json(sharded / INDEX, weight_map={"img_in.weight": name})
+    with pytest.raises(ValueError, match="not a safetensors file in the same folder"):
+        load(sharded / INDEX)
+
+
+def test_what_a_folder_lacks_is_named(sharded, tmp_path):
+    first, *_, last = sorted(sharded.glob("*.safetensors"))
+    edit_json(sharded / "config.json", axes_dims_rope=[32, 48, 48])
+    with pytest.raises(ValueError, match=r"has axes_dims_rope \[32, 48, 48\]"):
+        load(sharded)
+    last.unlink()
+    with pytest.raises(FileNotFoundError, match=f"lacks the shards {last.name}"):
+        load(sharded)
+    (sharded / INDEX).unlink()
+    with pytest.raises(FileNotFoundError, match=f"needs its index, {INDEX}"):
+        load(first)
+    with pytest.raises(ValueError, match="holds 0 models"):
+        load(tmp_path)
+    with pytest.raises(FileNotFoundError, match="nothing does not exist"):
+        load(tmp_path / "nothing")
+
+
+def test_any_damage_to_a_header_loads_or_gets_a_message(checkpoint, tmp_path):
+    whole, path, chance = checkpoint.read_bytes(), shutil.copy(checkpoint, tmp_path), random.Random(0)
+    messages = []
+    with open(path, "rb+", buffering=0) as file:  # noqa: PTH123
+        for _ in range(200):
+            at = chance.randrange(8 + int.from_bytes(whole[:8], "little"))
+            file.seek(at)
+            file.write(bytes([chance.choice(b'0129-.,"{[ eIF\xff')]))
+            try:
+                load(path, device="cpu")
+            except ValueError as error:
+                messages.append(str(error))
+            file.seek(at)
+            file.write(whole[at : at + 1])
+    assert len(messages) > 150
+    assert all(message.startswith(checkpoint.name) for message in messages)
