@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .demo import QuickDiTDemo
+from .hub_loader import QuickDiTHubLoader
 from .loader import QuickDiTLoader
 
 __all__: list[str] = []
@@ -10,4 +11,4 @@ __all__: list[str] = []
 
 class QuickDiTExtension(ComfyExtension):
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
-        return [QuickDiTLoader, QuickDiTDemo]
+        return [QuickDiTLoader, QuickDiTHubLoader, QuickDiTDemo]

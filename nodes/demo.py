@@ -8,10 +8,11 @@ from comfy_api.latest import io
 from torch import Tensor
 
 from ..demo import MODEL_PATH, PICTURE_SIDE, codec, prompts
+from ..engine.files.model_files import find_files
 from ..engine.qwen_image21.inputs import check_shape
 from .inputs import attention_input, precision_input
 from .notices import warn
-from .patcher import load_patcher
+from .opening import open_patcher
 
 
 class _DemoClip:
@@ -62,6 +63,6 @@ class QuickDiTDemo(io.ComfyNode):
 
     @classmethod
     def execute(cls, precision: str, attention: str) -> io.NodeOutput:
-        model = load_patcher(MODEL_PATH, precision, attention, sha256="")
+        model = open_patcher(find_files(MODEL_PATH), precision, attention)
         model.add_wrapper(WrappersMP.OUTER_SAMPLE, _warn_of_other_sizes)
         return io.NodeOutput(model, _DemoClip(), _DemoVae())

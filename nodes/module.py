@@ -39,7 +39,11 @@ class DenoiserModule(nn.Module):
         self._denoiser, self._cache = denoiser, PrefixCache(denoiser)
         self._last_sigma: float | None = None
         self.transformer_blocks = nn.ModuleList()
-        for layer, shape in denoiser.config.layer_shapes().items():
+        # The MLP under both of its spellings. ComfyUI makes its map of LoRA keys from these names, and offers a model
+        # no other way to extend it.
+        for layer, shape in (
+            denoiser.config.fused().layer_shapes() | denoiser.config.fused(False).layer_shapes()
+        ).items():
             *path, name = layer.split(".")
             parent: nn.Module = self
             for part in path:

@@ -1,7 +1,6 @@
-"""Lets ComfyUI move the engine's weights, and keeps it from patching them: its own way is silently wrong on INT8."""
+"""Lets ComfyUI move the engine's weights, and takes over patching them: its own way is silently wrong on INT8."""
 
 import math
-from pathlib import Path
 from typing import Any, NoReturn
 
 import comfy.model_management
@@ -9,10 +8,8 @@ import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ..engine.files.checkpoint import open_checkpoint
-from ..engine.loading import DTYPES, load_denoiser
-from ..engine.qwen_image21.config import read_config
-from .host_model import QuickDiTModel, latent_format_for
+from ..engine.log import some
+from .lora import PREFIX, edits_of, onto_fused_mlp
 from .notices import warn
 from .refusals import check_patcher, is_inside_denoiser, refuse
 
@@ -20,8 +17,23 @@ GIB = 2**30
 
 
 class QuickDiTPatcher(ModelPatcher):
+    """Clones share one denoiser, so each brings it up to date with its own patches before it runs."""
+
     def model_size(self) -> int:
         return self.model.denoiser.weights.nbytes
+
+    def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> list[Any]:
+        if not patches:
+            raise ValueError("No key of this LoRA names a layer of Qwen-Image-2.1. ComfyUI's log lists its keys")
+        names, known = {key: key if isinstance(key, str) else key[0] for key in patches}, self.model.state_dict()
+        if unknown := [name for name in names.values() if name.startswith(PREFIX) and name not in known]:
+            raise ValueError(f"QuickDiT cannot patch {some(unknown)}: the model has no such weights")
+        ours = [key for key, name in names.items() if name in known]  # the rest are the text encoder's
+        restated = {onto_fused_mlp(key, self.model.denoiser.config): patches[key] for key in ours}
+        if len(restated) < len(ours):
+            raise ValueError("This LoRA patches the same half of an MLP under two names")
+        super().add_patches(restated, *args, **kwargs)
+        return ours
 
     def _fit(self, budget: float) -> None:
         weights = self.model.denoiser.weights
@@ -30,6 +42,20 @@ class QuickDiTPatcher(ModelPatcher):
         finally:
             self.model.model_loaded_weight_memory = weights.resident_bytes
             self.model.model_lowvram = 0 < weights.resident_bytes < weights.nbytes
+
+    def _bring_up_to_date(self, budget: float) -> None:
+        check_patcher(self)
+        denoiser, weights = self.model.denoiser, self.model.denoiser.weights
+        weights.set_edits(edits_of(self.patches, denoiser.config))
+        try:
+            if not weights.is_complete:
+                # On a full card, the last parts wait in RAM while the room is needed for building.
+                room = weights.resident_bytes + comfy.model_management.get_free_memory(denoiser.device)
+                weights.fit(min(budget, room - weights.workspace_bytes))
+                weights.complete(comfy.utils.ProgressBar(1).update_absolute)
+            weights.fit(budget)
+        finally:
+            self._fit(weights.planned_bytes)
 
     def load(
         self,
@@ -41,7 +67,11 @@ class QuickDiTPatcher(ModelPatcher):
         denoiser = self.model.denoiser
         denoiser.move_to(device_to or self.load_device)
         super().load(device_to, full_load=True)  # none of our weights are its to move; it runs the callbacks
-        self._fit(math.inf if full_load else lowvram_model_memory - 2 * denoiser.weights.largest_part_bytes)
+        self.model.current_weight_patches_uuid = None  # or other patches would first send every weight to RAM
+        self._fit(denoiser.weights.planned_bytes)
+        self._bring_up_to_date(
+            math.inf if full_load else lowvram_model_memory - 2 * denoiser.weights.largest_part_bytes
+        )
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *_args: Any, **_kwargs: Any) -> int:
         before = self.loaded_size()
@@ -54,7 +84,7 @@ class QuickDiTPatcher(ModelPatcher):
             self._fit(0)
 
     def pre_run(self) -> None:
-        check_patcher(self)
+        self._bring_up_to_date(self.model.denoiser.weights.planned_bytes)
         super().pre_run()
         if (streamed := self.model_size() - self.loaded_size()) > 0:
             warn(
@@ -84,33 +114,3 @@ class QuickDiTPatcher(ModelPatcher):
 
     def state_dict_for_saving(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         refuse("saving the model")
-
-
-def load_patcher(path: Path, precision: str, attention: str, sha256: str, **_host_options: Any) -> QuickDiTPatcher:
-    with open_checkpoint(path) as checkpoint:
-        config = read_config(checkpoint)
-    latent_format_for(config)  # a host that is too old fails now, not after the weights are read
-
-    device = comfy.model_management.get_torch_device()
-    dtype = comfy.model_management.unet_dtype(device, supported_dtypes=list(DTYPES))
-    if dtype not in DTYPES:
-        warn(f"QuickDiT computes in bfloat16, not in the {dtype} that ComfyUI was started with.")
-        dtype = torch.bfloat16
-    # Room for the one block that is prepared on the GPU at a time, and for quantizing it.
-    block_elements = config.width * (4 * config.width + 3 * config.hidden)
-    comfy.model_management.free_memory(2 * block_elements * dtype.itemsize, device)
-    progress = comfy.utils.ProgressBar(config.blocks)
-    denoiser = load_denoiser(
-        path,
-        precision,
-        attention,
-        device,
-        dtype,
-        sha256,
-        resident=False,
-        on_progress=progress.update_absolute,
-        warn=warn,
-    )
-    patcher = QuickDiTPatcher(QuickDiTModel(denoiser), device, torch.device("cpu"))
-    patcher.cached_patcher_init = (load_patcher, (path, precision, attention, sha256))
-    return patcher

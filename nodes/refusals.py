@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
+from ..engine.log import some
+
 
 def refuse(what: str, names: Iterable[object] = ()) -> NoReturn:
-    listed = [str(name) for name in names]
-    detail = f" ({', '.join(listed[:3])}{', ...' if len(listed) > 3 else ''})" if listed else ""
+    detail = f" ({listed})" if (listed := some(names)) else ""
     raise RuntimeError(f"QuickDiT does not support {what}{detail}. Remove that node, or use Load Diffusion Model")
 
 
@@ -16,7 +17,6 @@ def is_inside_denoiser(path: str) -> bool:
 
 def check_patcher(patcher: Any) -> None:
     routes = {
-        "LoRAs or merged weights": list(patcher.patches),
         "bypass LoRAs or other injections": list(patcher.injections),
         "hook LoRAs": [key for patches in patcher.hook_patches.values() for key in patches],
         "weight wrappers": list(patcher.weight_wrapper_patches),

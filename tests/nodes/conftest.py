@@ -3,14 +3,47 @@ import shutil
 
 import pytest
 
+from quickdit.tests.support.fake_hub import FakeHub
 from quickdit.tests.support.host import Host
+from quickdit.tests.support.workflows import node
 
 
 @pytest.fixture(scope="session")
-def host(tmp_path_factory, checkpoint):
+def hosts_hub():
+    with FakeHub() as hub:
+        yield hub
+
+
+@pytest.fixture(scope="session")
+def host(tmp_path_factory, checkpoint, hosts_hub):
     if "COMFYUI_PATH" not in os.environ:
         pytest.fail("Set COMFYUI_PATH to a ComfyUI checkout, or run scripts/test.py, which fetches one.")
     # fp32 on a GPU too, so that results can be held against diffusers.
-    with Host(tmp_path_factory.mktemp("comfyui"), ["--fp32-unet"]) as running:
+    with Host(tmp_path_factory.mktemp("comfyui"), ["--fp32-unet"], hosts_hub.environment) as running:
         shutil.copy(checkpoint, running.models)
         yield running
+
+
+@pytest.fixture
+def hosts_catalog(host):
+    def use(path):
+        assert host.run({"catalog": node("StandInCatalog", path=str(path))}).error is None
+
+    yield use
+    use("")
+
+
+@pytest.fixture
+def machine(host):
+    def pretend(has_latent_format=True, launch_problem=""):
+        change = node("StandInMachine", has_latent_format=has_latent_format, launch_problem=launch_problem)
+        assert host.run({"machine": change}).error is None
+
+    yield pretend
+    pretend()
+
+
+@pytest.fixture
+def fresh_copy(host, checkpoint, request):
+    """A name that ComfyUI has not loaded yet."""
+    return shutil.copy(checkpoint, host.models / f"{request.node.name}.safetensors").name

@@ -35,9 +35,6 @@ def merged():
 
 
 ROUTES = {
-    f"LoRAs or merged weights (diffusion_model.{LAYER}.weight)": lambda: through(
-        graph(), "LoraLoaderModelOnly", **LORA
-    ),
     "bypass LoRAs": lambda: through(graph(), "LoraLoaderBypassModelOnly", **LORA),
     "hook LoRAs": with_hook_lora,
     "saving the model": lambda: graph() | {"save": node("ModelSave", model=["model", 0], filename_prefix="saved")},

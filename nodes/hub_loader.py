@@ -1,0 +1,76 @@
+"""QuickDiTHubLoader: the loader for a model that a workflow names by its download."""
+
+from typing import Any
+
+import comfy.utils
+from comfy_api.latest import io
+
+from ..engine.files import catalog, hub_source
+from ..engine.files.hub import fetch
+from .changes import opened_files
+from .inputs import attention_input, precision_input
+from .model_folders import FOLDER, place_of
+from .notices import show
+from .opening import load_pinned
+
+CUSTOM = "custom"
+DEFAULT = "qwen_image_2.1_int8_convrot"
+
+
+def _is_runnable(download: catalog.Download) -> bool:
+    return download.target.startswith(f"{FOLDER}/") and "Qwen-Image-2.1" in download.repo
+
+
+def _download_for(model: str, repo: str, file: str, revision: str, sha256: str) -> catalog.Download:
+    if model != CUSTOM:
+        if (repo + file + revision).strip():
+            raise ValueError(f"Set model to '{CUSTOM}' to use repo, file and revision, or empty them to use {model}")
+        return hub_source.from_catalog(model, sha256)
+    download = hub_source.from_fields(repo, file, revision, sha256)
+    if not download.target.startswith(f"{FOLDER}/") or ".safetensors" not in download.file:
+        raise ValueError(f"{download.file} is not a diffusion model")
+    return download
+
+
+class QuickDiTHubLoader(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        names = [name for name, download in catalog.downloads().items() if _is_runnable(download)]
+        fields = {
+            "repo": "For custom: such as Comfy-Org/Qwen-Image-2.1, or a link to the file.",
+            "file": "For custom: its path in the repo. For a sharded model, the index or any shard.",
+            "revision": "For custom: the commit's 40 hexadecimal digits.",
+            "sha256": "For custom: the file's SHA-256. A download that differs is refused.",
+        }
+        return io.Schema(
+            node_id="QuickDiTHubLoader",
+            display_name="QuickDiT Hub Loader",
+            category="QuickDiT",
+            description=(
+                "Downloads a pinned Qwen-Image-2.1 model from Hugging Face once, verifies it, and runs it as the "
+                "QuickDiT Loader does. The model is under the Qwen Research License."
+            ),
+            inputs=[
+                io.Combo.Input(
+                    "model", options=[*names, CUSTOM], default=DEFAULT, tooltip="A published model, of 7 to 14 GB."
+                ),
+                *(io.String.Input(name, default="", tooltip=tooltip) for name, tooltip in fields.items()),
+                precision_input(),
+                attention_input(),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_inputs: Any) -> int:
+        return opened_files.changes()
+
+    @classmethod
+    def execute(
+        cls, model: str, repo: str, file: str, revision: str, sha256: str, precision: str, attention: str
+    ) -> io.NodeOutput:
+        download = _download_for(model, repo, file, revision, sha256)
+        if not (path := place_of(download.target)).exists():
+            show(download.announcement)
+        fetch(download, path, comfy.utils.ProgressBar(1).update_absolute)
+        return load_pinned(path, precision, attention, download.sha256)

@@ -1,0 +1,103 @@
+"""ComfyUI's weight patches as edits that the engine merges, by ComfyUI's own maths."""
+
+import logging
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import comfy.lora
+import torch
+from comfy.weight_adapter import WeightAdapterBase
+from torch import Tensor
+
+from ..engine.log import some
+from ..engine.qwen_image21.config import Config, halves_of
+
+PREFIX, SUFFIX = "diffusion_model.", ".weight"
+OLDER_WIDTH = 3072
+
+Patch = tuple[float, Any, float, Any, Any]  # strength, adapter or difference, the model's strength, offset, function
+
+
+def onto_fused_mlp(key: Any, config: Config) -> Any:
+    """A patch's key, a name or (name, offset, ...), with half of the MLP's input restated as rows of `gate_up`.
+
+    So the patches of one weight stay in one list, in order, however their LoRAs spell it.
+    """
+    name, offset, *rest = (key, None) if isinstance(key, str) else key
+    fused = f"{name.removesuffix(SUFFIX).rpartition('.')[0]}.gate_up"
+    if ".img_mlp." not in name or name.removesuffix(SUFFIX) not in halves_of(fused):
+        return key
+    axis, start, rows = offset or (0, 0, config.hidden)
+    if axis:
+        raise ValueError(f"QuickDiT cannot patch a range of columns of {name}")
+    half = halves_of(fused).index(name.removesuffix(SUFFIX))
+    return (fused + SUFFIX, (0, half * config.hidden + start, rows), *rest)
+
+
+def edits_of(patches: Mapping[str, Sequence[Patch]], config: Config) -> dict[str, "Merge"]:
+    layers = {PREFIX + layer + SUFFIX: layer for layer in config.sources()}
+    if unknown := patches.keys() - layers.keys():
+        raise ValueError(f"QuickDiT cannot patch {some(sorted(unknown))}: the model has no such weights")
+    effective = {key: [patch for patch in listed if not _is_switched_off(patch)] for key, listed in patches.items()}
+    return {layers[key]: Merge(key, listed) for key, listed in effective.items() if listed}
+
+
+def _is_switched_off(patch: Patch) -> bool:
+    """Merging nothing would still round a quantized file's weights again."""
+    strength, data, model_strength = patch[:3]
+    return strength == 0 and model_strength == 1 and (isinstance(data, WeightAdapterBase) or data[0] == "diff")
+
+
+@contextmanager
+def _complaints() -> Iterator[list[str]]:
+    """ComfyUI logs a patch that fails, even for lack of memory, and goes on without it. This takes those lines."""
+    root, thread, lines = logging.getLogger(), threading.get_ident(), []
+
+    def take(record: logging.LogRecord) -> bool:
+        if ours := record.thread == thread and record.levelno >= logging.WARNING:
+            lines.append(record.getMessage())
+        return not ours
+
+    level = root.level
+    root.setLevel(min(level, logging.WARNING))
+    root.addFilter(take)
+    try:
+        yield lines
+    finally:
+        root.removeFilter(take)
+        root.setLevel(level)
+
+
+class Merge:
+    """One weight's patches. It keeps them alive, so comparing them by identity is safe."""
+
+    def __init__(self, key: str, patches: Sequence[Patch]) -> None:
+        self._key, self._patches = key, list(patches)
+
+    def _signature(self) -> list[tuple[object, ...]]:
+        return [(strength, id(data), *rest) for strength, data, *rest in self._patches]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Merge) and self._signature() == other._signature()
+
+    def __call__(self, weight: Tensor) -> Tensor:
+        with _complaints() as problems:
+            merged = comfy.lora.calculate_weight(self._patches, weight, self._key)
+        if merged.shape != weight.shape:
+            problems.append(f"it makes the shape {list(merged.shape)} out of {list(weight.shape)}")
+        elif not torch.stack(torch.aminmax(merged)).isfinite().all():
+            problems.append("the result holds NaN or infinity")
+        if not problems:
+            return merged
+        if OLDER_WIDTH in self._sizes() and OLDER_WIDTH not in weight.shape:
+            raise ValueError(
+                f"This LoRA is for the older, {OLDER_WIDTH}-wide Qwen-Image, and does not fit Qwen-Image-2.1's "
+                f"{self._key}. Use one that was trained on 2.1"
+            )
+        raise ValueError(f"QuickDiT cannot apply a LoRA to {self._key}: {problems[0]}")
+
+    def _sizes(self) -> set[int]:
+        contents = (data.weights if isinstance(data, WeightAdapterBase) else data[-1] for _, data, *_ in self._patches)
+        return {size for content in contents for part in content if isinstance(part, Tensor) for size in part.shape}

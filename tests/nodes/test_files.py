@@ -1,0 +1,138 @@
+"""Pins, wrong files, model folders and downloads, as a user of ComfyUI meets them."""
+
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import save
+
+from quickdit.tests.support.bad_files import bad_files
+from quickdit.tests.support.fake_hub import REPO, REVISION, folder_pin, sha256, write_catalog
+from quickdit.tests.support.host import Host
+from quickdit.tests.support.small_jobs import graph, loading
+from quickdit.tests.support.workflows import node
+
+
+def from_hub(model="custom", repo=REPO, file="", revision=REVISION, pin="", **options):
+    inputs = {"repo": repo, "file": file, "revision": revision, "sha256": pin, "precision": "auto", "attention": "auto"}
+    return graph(**options) | {"model": node("QuickDiTHubLoader", model=model, **inputs)}
+
+
+def test_each_wrong_file_gets_its_own_message_and_is_kept(host, checkpoint):
+    for number, (content, message) in enumerate(bad_files(checkpoint.read_bytes())):
+        (path := host.models / f"bad{number}.safetensors").write_bytes(content)
+        result = host.run(loading(path.name))
+        assert result.error.startswith(path.name)
+        assert message in result.error
+        assert not result.progress  # refused before any hashing
+        assert path.read_bytes() == content
+
+
+def test_a_name_outside_the_model_folders_is_refused(host, checkpoint):
+    outside = shutil.copy(checkpoint, host.base / "models" / "outside.safetensors")
+    for name in ("missing.safetensors", "../outside.safetensors", "..\\outside.safetensors", "..", "", str(outside)):
+        assert "is not in ComfyUI's diffusion_models folders" in host.run(graph(name)).error
+
+
+def test_a_fine_tune_loads_and_shows_the_hash_to_pin(host, checkpoint, fresh_copy):
+    result, digest = host.run(graph(fresh_copy)), sha256(checkpoint.read_bytes())
+    assert result.texts["model"].endswith(f"is not in QuickDiT's catalog. SHA-256 to pin: {digest}")
+    assert result.outputs["model"]["sha256"] == [digest]
+    pinned = host.run(graph(fresh_copy, sha256=digest))
+    assert torch.equal(pinned.latent(), result.latent())
+    assert "model" not in {name for name, *_ in pinned.progress}  # hashed once
+
+
+def test_swapped_files_and_a_flipped_byte_are_told_by_hash(host, hosts_catalog, weights, tmp_path):
+    base, turbo = save(weights), save(weights | {"proj_out.weight": -weights["proj_out.weight"]})
+    published = {"diffusion_models/base.safetensors": base, "diffusion_models/turbo.safetensors": turbo}
+    hosts_catalog(write_catalog(tmp_path / "catalog.json", published))
+    path = host.models / "base.safetensors"
+
+    def load(content, pin):
+        path.write_bytes(content)
+        os.utime(path, ns=(0, 0))  # so that neither size nor modification time ever changes
+        return host.run(loading(path.name, sha256=pin))
+
+    assert f"is {REPO}/diffusion_models/base.safetensors at" in load(base, sha256(base)).texts["model"]
+    error = load(turbo, sha256(base)).error
+    assert f"its SHA-256 is {sha256(turbo)}, not {sha256(base)}" in error
+    assert f"The file is {REPO}/diffusion_models/turbo.safetensors" in error
+    assert "base.safetensors is not what its name says" in load(turbo, "").warnings[0]
+    flipped = base[:-9] + bytes([base[-9] ^ 1]) + base[-8:]
+    assert "has that size but other bytes" in load(flipped, sha256(base)).error
+    assert "It may be damaged" in load(flipped, "").warnings[0]
+    assert path.read_bytes() == flipped
+
+
+def test_a_sharded_folder_by_a_shard_or_by_its_name(host, sharded):
+    expected, shard = host.run(graph()).latent(), max(sharded.glob("*.safetensors")).name
+    shutil.copytree(sharded.parent, host.models / "diffusers")
+    for name in (f"diffusers\\transformer\\{shard}", "diffusers/transformer/", "diffusers"):
+        assert torch.equal(host.run(graph(name, sha256=folder_pin(sharded))).latent(), expected)
+
+
+def test_the_hub_loader_downloads_once_and_again_if_the_file_is_deleted(host, hosts_hub, checkpoint):
+    expected, content = host.run(graph()).latent(), checkpoint.read_bytes()
+    hosts_hub.reset()
+    hosts_hub.files["tuned.safetensors"] = content
+    source, path = {"file": "tuned.safetensors", "pin": sha256(content)}, host.models / REPO / "tuned.safetensors"
+    result = host.run(from_hub(**source))
+    assert torch.equal(result.latent(), expected)
+    assert ("model", len(content), len(content)) in result.progress
+    assert f"{REPO}/tuned.safetensors" in str(host.request("/object_info/QuickDiTLoader")).replace("\\\\", "/")
+
+    hosts_hub.requests.clear()
+    assert "a model file is opened" not in host.run(from_hub(**source, seed=1)).log
+    assert torch.equal(host.run(from_hub(**source, repo=f"https://huggingface.co/{REPO}")).latent(), expected)
+    assert not hosts_hub.requests
+    path.unlink()
+    assert torch.equal(host.run(from_hub(**source)).latent(), expected)
+    assert path.read_bytes() == content
+    assert "hf_notarealtoken" not in host.log()
+
+
+def test_the_hub_loader_takes_a_catalog_entry_that_is_already_there(
+    host, hosts_hub, hosts_catalog, checkpoint, tmp_path
+):
+    name, path = "qwen_image_2.1_bf16", tmp_path / "catalog.json"
+    write_catalog(path, {f"diffusion_models/{name}.safetensors": checkpoint.read_bytes()})
+    path.write_text(path.read_text().replace(REPO, "Comfy-Org/Qwen-Image-2.1"))
+    hosts_catalog(path)
+    hosts_hub.reset()
+    (former_folder := host.base / "models" / "unet").mkdir(exist_ok=True)
+    shutil.copy(checkpoint, former_folder / f"{name}.safetensors")
+    assert torch.equal(host.run(from_hub(name, "", "", "")).latent(), host.run(graph()).latent())
+    assert not hosts_hub.requests
+
+
+@pytest.mark.parametrize(
+    "fields, message",
+    [
+        ({"file": "../../../custom_nodes/a.safetensors"}, "file must be a path inside the repo"),
+        ({"file": "config.json"}, "config.json is not a diffusion model"),
+        ({"model": "qwen_image_2.1_bf16"}, "Set model to 'custom'"),
+    ],
+)
+def test_the_hub_loader_refuses_before_any_request(host, hosts_hub, fields, message):
+    hosts_hub.reset()
+    assert message in host.run(from_hub(pin="0" * 64, **fields)).error
+    assert not hosts_hub.requests
+
+
+def test_without_triton_cuda_or_network_every_node_registers_and_models_elsewhere_load(checkpoint, tmp_path):
+    (tmp_path / "triton.py").write_text("raise ModuleNotFoundError('No module named triton', name='triton')")
+    (elsewhere := tmp_path / "another drive").mkdir()
+    shutil.copy(checkpoint, elsewhere / "far.safetensors")
+    (tmp_path / "paths.yaml").write_text(f"mine:\n  diffusion_models: {elsewhere}\n")
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    with Host(tmp_path / "base", ["--cpu", "--extra-model-paths-config", tmp_path / "paths.yaml"], environment) as host:
+        assert {"QuickDiTLoader", "QuickDiTHubLoader", "QuickDiTDemo"} <= host.request("/object_info").keys()
+        (host.models / "link.safetensors").symlink_to(checkpoint)
+        (host.models / "linked folder").symlink_to(elsewhere, target_is_directory=True)
+        names = ("far.safetensors", "link.safetensors", "linked folder/far.safetensors")
+        first, *others = (host.run(graph(name, sha256=sha256(checkpoint.read_bytes()))).latent() for name in names)
+        assert all(torch.equal(other, first) for other in others)
+        assert "HF_HUB_OFFLINE is set" in host.run(from_hub("qwen_image_2.1_bf16", "", "", "")).error
