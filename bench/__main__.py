@@ -60,12 +60,13 @@ def run(config: Config, device: torch.device, scratch: Path, output: Path | None
             write(int8, int8_path)
         del bf16, int8, field
     report("cold start", measure.cold_starts(bf16_path, int8_path))
-    report("in ComfyUI", whole_jobs(config, int8_path))
+    report("in ComfyUI", whole_jobs(config, bf16_path, int8_path))
+    report("on the CPU", measure.on_cpu(bf16_path, int8_path))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
-    parser.add_argument("--scratch", type=Path, help="a folder with room for 22 GB of checkpoints")
+    parser.add_argument("--scratch", type=Path, help="a folder with room for 29 GB of checkpoints")
     parser.add_argument("--json", type=Path, help="also save the results here")
     args = parser.parse_args()
     if not torch.cuda.is_available():

@@ -18,9 +18,9 @@ from .workloads import WORKLOADS, Job
 GIB = 2**30
 
 
-def _peak_ram_gib() -> float | None:
+def peak_ram_gib(process: int | str = "self") -> float | None:
     """Linux only. Unlike getrusage's, this peak does not start from the parent process's."""
-    status = Path("/proc/self/status")
+    status = Path(f"/proc/{process}/status")
     return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / GIB if status.exists() else None
 
 
@@ -45,7 +45,7 @@ def main(contender: str, path: Path) -> None:
         "first_step_s": time.perf_counter() - loaded,
         "peak_vram_gib": torch.cuda.max_memory_reserved() / GIB,
         "free_vram_gib": torch.cuda.mem_get_info()[0] / GIB,
-        "peak_ram_gib": _peak_ram_gib(),
+        "peak_ram_gib": peak_ram_gib(),
     }
     print(json.dumps(result))
 

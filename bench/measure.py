@@ -106,6 +106,18 @@ def errors(config: Config, field: dict[str, Contender], path: Path, device: torc
     return rows
 
 
+def _in_fresh_process(module: str, task: str, path: Path, **environment: str) -> Row:
+    command = [sys.executable, "-m", f"{__package__}.{module}", task, str(path)]
+    return json.loads(subprocess.check_output(command, env=os.environ | environment, cwd=path.parent).splitlines()[-1])
+
+
+def on_cpu(bf16_path: Path, int8_path: Path) -> list[Row]:
+    return [
+        {"task": "convert the bf16 file", **_in_fresh_process("on_cpu", "convert", bf16_path)},
+        {"task": "load the INT8 file for the CPU", **_in_fresh_process("on_cpu", "load", int8_path)},
+    ]
+
+
 def cold_starts(bf16_path: Path, int8_path: Path) -> list[Row]:
     cases = [
         ("QuickDiT, bf16 file, empty kernel cache", "quickdit", bf16_path),
@@ -117,11 +129,7 @@ def cold_starts(bf16_path: Path, int8_path: Path) -> list[Row]:
     with tempfile.TemporaryDirectory() as kernel_cache:
         for name, contender, path in cases:
             free = torch.cuda.mem_get_info()[0] / GIB
-            command = [sys.executable, "-m", f"{__package__}.cold_start", contender, str(path)]
-            output = subprocess.check_output(
-                command, env=os.environ | {"TRITON_CACHE_DIR": kernel_cache}, cwd=kernel_cache
-            )
-            result = json.loads(output.splitlines()[-1])
+            result = _in_fresh_process("cold_start", contender, path, TRITON_CACHE_DIR=kernel_cache)
             result["process_vram_gib"] = free - result.pop("free_vram_gib")  # with CUDA's context and libraries
             rows.append({"contender": name, **result})
     return rows

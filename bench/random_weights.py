@@ -8,7 +8,7 @@ from comfy_kitchen.tensor import TensorWiseINT8Layout
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..engine.qwen_image21.config import HEAD_DIM, Config
+from ..engine.qwen_image21.config import HEAD_DIM, Config, is_block_linear
 
 QK_NORM = 2.0  # sharpens attention, and so magnifies any error in q and k
 MODULATION_GAIN = 1.5  # gives scales and gates of about 0.3
@@ -57,6 +57,16 @@ def quantized_by_kitchen(weights: dict[str, Tensor]) -> dict[str, Tensor]:
             quantized[f"{key}_scale"] = params.scale
             quantized[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
     return quantized
+
+
+def random_lora(config: Config, rank: int) -> dict[str, Tensor]:
+    """On every linear layer of every block, under the names that diffusers' trainers use."""
+    generator, lora = torch.Generator().manual_seed(2), {}
+    for layer, shape in config.fused(False).layer_shapes().items():
+        if is_block_linear(layer):
+            for name, size in (("lora_B", (shape[0], rank)), ("lora_A", (rank, shape[1]))):
+                lora[f"transformer.{layer}.{name}.weight"] = (torch.randn(size, generator=generator) / 100).bfloat16()
+    return lora
 
 
 def write(weights: dict[str, Tensor], path: Path) -> Path:
