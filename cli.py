@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from .commands import convert, download, generate, verify
+from .commands import convert, download, generate, plan, verify
 
 __all__ = ["main"]
 
@@ -15,7 +15,7 @@ __all__ = ["main"]
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="quickdit", description="Qwen-Image-2.1 on fused INT8 kernels.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (generate, download, verify, convert):
+    for module in (generate, download, verify, convert, plan):
         command = commands.add_parser(module.__name__.split(".")[-1], help=module.__doc__, description=module.__doc__)
         module.describe(command)
         command.set_defaults(run=module.run)

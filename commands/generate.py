@@ -3,7 +3,6 @@
 import argparse
 import sys
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +14,7 @@ from ..demo import MODEL_PATH, PICTURE_SIDE, prompts
 from ..demo.sampling import draw
 from ..engine.files.model_files import typed_path
 from ..engine.loading import ATTENTIONS, PRECISIONS, load
-
-
-def _integer(low: int, high: int) -> Callable[[str], int]:
-    def integer(text: str) -> int:
-        if not low <= int(text) <= high:
-            raise argparse.ArgumentTypeError(f"must be from {low} to {high}, not {text}")
-        return int(text)
-
-    return integer
+from .arguments import integer
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +22,8 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", help='such as "a red circle on a white background", or "make it blue" in an edit')
     parser.add_argument("-o", "--output", type=typed_path, default="out.png", help="default: %(default)s")
     parser.add_argument("--reference", type=typed_path, help="a picture to edit; it is cropped and scaled to fit")
-    parser.add_argument("--seed", type=_integer(0, 2**64 - 1), default=0, help="default: %(default)s")
-    parser.add_argument("--steps", type=_integer(1, 1000), default=25, help="default: %(default)s")
+    parser.add_argument("--seed", type=integer(0, 2**64 - 1), default=0, help="default: %(default)s")
+    parser.add_argument("--steps", type=integer(1, 1000), default=25, help="default: %(default)s")
     parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
     parser.add_argument("--attention", type=str.lower, choices=ATTENTIONS, default="auto")
 

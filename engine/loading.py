@@ -56,8 +56,7 @@ def open_denoiser(
 
     The denoiser reads only the files as they are now: a pin that is checked after this call holds for it.
     """
-    precision = _choice("precision", precision, PRECISIONS, auto="int8")
-    attention = _choice("attention", attention, ATTENTIONS, auto="exact" if precision == "exact" else "8bit")
+    precision, attention = resolve_choices(precision, attention)
     device = _indexed_device(device)
     dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
     if dtype not in DTYPES:
@@ -84,6 +83,11 @@ def load_denoiser(path: Path, *args: Any, sha256: str | None = None, **kwargs: A
     denoiser.weights.fit(math.inf)
     denoiser.weights.complete()
     return denoiser
+
+
+def resolve_choices(precision: str, attention: str) -> tuple[str, str]:
+    precision = _choice("precision", precision, PRECISIONS, auto="int8")
+    return precision, _choice("attention", attention, ATTENTIONS, auto="exact" if precision == "exact" else "8bit")
 
 
 def _choice(name: str, value: str, choices: Sequence[str], auto: str) -> str:

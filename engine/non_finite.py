@@ -1,7 +1,7 @@
 """Stops a job at a NaN or an infinity, and finds where it came from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -48,7 +48,7 @@ def raise_with_cause(
             fail(f"at the end of block {block}")
         block += 1
 
-    watched: dict[str, Any] = {f.name: checked(f.name, getattr(ops, f.name)) for f in fields(ops) if f.name != "name"}
+    watched: dict[str, Any] = {name: checked(name, value) for name, value in vars(ops).items() if callable(value)}
     if not all_finite(repeat(replace(ops, **watched), after_block)):
         fail("after the last block")
     raise FloatingPointError(

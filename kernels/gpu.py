@@ -4,6 +4,8 @@ Tiles come from this table and never from timing at run time, so the same inputs
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 
@@ -63,6 +65,20 @@ def generation_of(device: torch.device) -> int:
         return int(override.removeprefix("sm"))
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Triton launches on the current device, whichever device its tensors are on."""
+    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        yield
+
+
+def available_bytes(device: torch.device) -> int:
+    """What torch could still allocate on a CUDA device, within any cap on this process."""
+    free, total = torch.cuda.mem_get_info(device)
+    ceiling = min(free + torch.cuda.memory_reserved(device), torch.cuda.get_per_process_memory_fraction(device) * total)
+    return int(ceiling) - torch.cuda.memory_allocated(device)
 
 
 @cache

@@ -22,17 +22,19 @@ class Operations:
     """The twins document each signature."""
 
     name: str
-    rotate_quantize: Callable[[Tensor, Tensor | None, float], tuple[Tensor, Tensor]]
+    tuning: gpu.Tuning
+    rotate_quantize: Callable[..., tuple[Tensor, Tensor]]
     int8_gemm: Callable[..., None]
     norm_rope_: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, float], None]
-    quantize_keys: Callable[[Tensor, Tensor], KeyRun]
-    quantize_queries: Callable[[Tensor, KeyRun | None, KeyRun], Queries]
+    quantize_keys: Callable[..., KeyRun]
+    quantize_queries: Callable[..., Queries]
     attend: Callable[[Queries, KeyRun | None, KeyRun, Tensor], None]
 
 
 def twins(tuning: gpu.Tuning) -> Operations:
     return Operations(
         name="torch operations",
+        tuning=tuning,
         rotate_quantize=quantize_twin.rotate_quantize,
         int8_gemm=gemm_twin.int8_gemm,
         norm_rope_=rope_twin.norm_rope_,
@@ -52,6 +54,7 @@ def fused(tuning: gpu.Tuning) -> Operations:
 
     return Operations(
         name="fused kernels",
+        tuning=tuning,
         rotate_quantize=quantize_kernel.rotate_quantize,
         int8_gemm=partial(gemm_kernel.int8_gemm, tuning=tuning),
         norm_rope_=rope_kernel.norm_rope_,

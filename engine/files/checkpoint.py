@@ -27,11 +27,11 @@ class Checkpoint:
         self.metadata = {key: value for file in opened for key, value in file.metadata.items()}
         stored = [(file, key) for file in opened for key in file.entries]
         # Keys outside the prefix belong to the text encoder or VAE of an all-in-one file.
-        self._prefix = next((p for p in KEY_PREFIXES if any(key.startswith(p) for _, key in stored)), "")
+        self.prefix = next((p for p in KEY_PREFIXES if any(key.startswith(p) for _, key in stored)), "")
         self._places: dict[str, tuple[TensorFile, str]] = {}
         for file, key in stored:
-            if key.startswith(self._prefix):
-                layer, dot, part = key.removeprefix(self._prefix).rpartition(".")
+            if key.startswith(self.prefix):
+                layer, dot, part = key.removeprefix(self.prefix).rpartition(".")
                 if (name := layer + dot + OLD_NAMES.get(part, part)) in self._places:
                     raise self.error(f"it holds {name} twice")
                 self._places[name] = file, key
@@ -118,7 +118,7 @@ class Checkpoint:
                         raise ValueError(f"{key} is not a short text")
                     markers[key.removesuffix(".comfy_quant")] = json.loads(self._read(key, CPU).numpy().tobytes())
             if listed := self.metadata.get("_quantization_metadata"):
-                markers |= {name.removeprefix(self._prefix): m for name, m in json.loads(listed)["layers"].items()}
+                markers |= {name.removeprefix(self.prefix): m for name, m in json.loads(listed)["layers"].items()}
             return {layer: {"format": None} | (m.get("params") or {}) | m for layer, m in markers.items()}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise self.error(f"its quantization markers are malformed ({error!r})") from None

@@ -9,7 +9,7 @@ _KINDS = {
     r"\.qweight$": "a 4-bit model for QuantFunc or Nunchaku, in a format of their own. Use the bf16 or INT8 file",
     r"lora[._]|\.lo[kh][ar]_|\.hada_|\.oft_blocks|\.diff$": "a LoRA. Put it in models/loras, and use Load LoRA",
     r"^txt_norm\.weight": "the older Qwen-Image. Use Load Diffusion Model for it",
-    r"^patchify_proj\.": "an LTX video model. Use Load Diffusion Model for it",
+    r"^patchify_proj\.": "an LTX video model, which only the loader nodes run, and only whole",
     r"embed_tokens\.|^text_model\.|^shared\.weight": "a text encoder. Use Load CLIP for it",
     r"^(vae\.)?(decoder|encoder)\.": "a VAE. Use Load VAE for it",
 }

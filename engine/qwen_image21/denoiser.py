@@ -1,13 +1,13 @@
 """The model for one batch row: prefill its prefix once, then step its target against that."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...kernels.gpu import running_on
 from ...kernels.operations import Operations, operations_for
 from ..non_finite import AfterBlock, all_finite, raise_with_cause
 from ..residency import Residency
@@ -47,19 +47,8 @@ class Denoiser:
         place = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else f"the {self.device.type}"
         return f"precision {self.precision}, attention {self.attention}, {self.ops.name} on {place}"
 
-    def activation_bytes(self, tokens: int) -> int:
-        """An upper estimate of what a step or a prefill needs besides weights and prefix."""
-        width, hidden = self.config.width, self.config.hidden
-        if self.precision == "int8" and self.ops.name == "fused kernels":
-            return tokens * max(8 * width, 2 * width + 2 * hidden) * self.dtype.itemsize
-        return tokens * (8 * width + 4 * hidden) * 4
-
-    def prefix_bytes(self, tokens: int) -> int:
-        element_pair = 3 if self.attention == "8bit" else 2 * self.dtype.itemsize  # INT8 K, and V in at most 16 bits
-        return tokens * self.config.blocks * self.config.width * element_pair
-
     def prefill(self, prompt: Prompt, on_block: OnBlock) -> RowPrefix:
-        with self._running():
+        with running_on(self.device):
             prefix = self._prefill(prompt, self.ops, lambda _: on_block())
             if not all_finite(prefix.runs):
                 references = {f"references[{i}]": reference for i, reference in enumerate(prompt.references)}
@@ -69,19 +58,13 @@ class Denoiser:
 
     def step(self, prefix: RowPrefix, latent: Tensor, sigma: Tensor, on_block: OnBlock) -> Tensor:
         """latent [channels, h, w] at a scalar noise level -> its velocity."""
-        with self._running():
+        with running_on(self.device):
             velocity = self._step(prefix, latent, sigma, self.ops, lambda _: on_block())
             if not all_finite(velocity):
                 repeat = partial(self._step, prefix, latent, sigma)
                 stage = f"the step at sigma {sigma.item():.4g}"
                 raise_with_cause(stage, {"latent": latent, "sigma": sigma}, self.ops, repeat)
         return velocity
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        # Triton launches on the current device, whichever device its tensors are on.
-        with torch.no_grad(), torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
-            yield
 
     def _prefill(self, prompt: Prompt, ops: Operations, after_block: AfterBlock) -> RowPrefix:
         sizes = [(reference.shape[1], reference.shape[2]) for reference in prompt.references]

@@ -13,8 +13,9 @@ from ..files.checkpoint import open_checkpoint
 from ..files.hashes import stamp_of
 from ..files.model_files import ModelFiles
 from ..layers import Edit, LayerReader
+from . import memory
 from .block import BlockWeights
-from .config import Config, is_block_linear
+from .config import Config
 from .ends import LAYER_OF_FIELD, Ends
 
 
@@ -25,18 +26,11 @@ class WeightSource:
         self._files, self._config, self._precision, self._dtype = files, config, precision, dtype
         self._stamps = [stamp_of(path) for path in files.weights]
 
-    @staticmethod
-    def part_of(layer: str) -> int:
-        return 1 + int(layer.split(".")[1]) if layer.startswith("transformer_blocks.") else 0
+    def part_of(self, layer: str) -> int:
+        return memory.part_of(layer)
 
     def part_sizes(self) -> list[int]:
-        sizes = [0] * (1 + self._config.blocks)
-        for layer, shape in self._config.layer_shapes().items():
-            as_int8 = self._precision == "int8" and is_block_linear(layer)
-            sizes[self.part_of(layer)] += (
-                shape[0] * (shape[1] + 4) if as_int8 else math.prod(shape) * self._dtype.itemsize
-            )
-        return sizes
+        return memory.part_sizes(self._config, self._precision, self._dtype)
 
     def workspace_bytes(self, edited: bool) -> int:
         """An upper estimate for building a part. An adapter's maths holds several fp32 copies of the largest layer."""

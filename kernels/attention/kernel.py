@@ -7,6 +7,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..gpu import Tuning
 from . import runs
+from .addressing import keys_that_count, row_pointers, strides_of
 from .runs import KeyRun, Queries
 
 WEIGHT_BOOST = tl.constexpr(runs.WEIGHT_BOOST)
@@ -36,15 +37,16 @@ def _attend_to_run(
     key_scale_ptr: tl.tensor,
     values: tl.tensor,
     length: tl.tensor,
+    count: tl.tensor,
     T: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> tuple:
     """Online softmax: `acc` [BM, D] and `mass` [BM] are sums weighted by 2^(score - top + WEIGHT_BOOST)."""
     BM: tl.constexpr = q.shape[0]
     D: tl.constexpr = q.shape[1]
-    tiles = tl.cdiv(length, T)
+    first, tiles = tl.program_id(1) * tl.cdiv(length, T), tl.cdiv(count, T)
     for tile in range(tiles):
-        place = tl.program_id(1) * tiles + tile
+        place = first + tile
         scale = q_scale * tl.load(key_scale_ptr + place)
         scores = tl.dot(q, _load_tile(keys, place, T, D, DESCRIPTORS).T, out_dtype=tl.int32)
         new_top = tl.maximum(top, tl.max(scores, 1).to(tl.float32) * scale)
@@ -61,11 +63,11 @@ def _attend_to_run(
             acc = acc * shrink[:, None] + tl.dot(weights, v.T, max_num_imprecise_acc=None if DESCRIPTORS else T)
         else:
             acc = tl.dot(weights, v.T, acc * shrink[:, None])
-    padding = tiles * T - length  # see KeyRun
+    padding = tiles * T - count  # see KeyRun
     return acc, mass - padding * tl.exp2(-(tl.maximum(top, 0.0) - WEIGHT_BOOST)), top
 
 
-@triton.jit(do_not_specialize=["rows", "prefix_length", "target_length"])
+@triton.jit(do_not_specialize=["row_heads", "rows", "prefix_length", "target_length"])
 def attention_kernel(
     q_ptr: tl.tensor,
     q_scale_ptr: tl.tensor,
@@ -81,7 +83,9 @@ def attention_kernel(
     target_value_scale_ptr: tl.tensor,
     target_value_mean_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    out_stride: tl.tensor,
+    out_strides: tl.tuple,
+    counts_ptr: tl.tensor,
+    row_heads: tl.tensor,
     rows: tl.tensor,
     prefix_length: tl.tensor,
     target_length: tl.tensor,
@@ -90,14 +94,26 @@ def attention_kernel(
     D: tl.constexpr,
     DESCRIPTORS: tl.constexpr,
 ) -> None:
-    head = tl.program_id(1).to(tl.int64)
+    head = tl.program_id(1)
+    count = keys_that_count(counts_ptr, head, row_heads, target_length)
     row, channel = tl.program_id(0) * BM + tl.arange(0, BM), tl.arange(0, D)
-    at, of_head = head * rows + tl.minimum(row, rows - 1), head * D + channel
+    at, of_head = head.to(tl.int64) * rows + tl.minimum(row, rows - 1), head * D + channel
     q, q_scale = tl.load(q_ptr + at[:, None] * D + channel[None, :]), tl.load(q_scale_ptr + at)
     acc, mass, top = tl.zeros((BM, D), tl.float32), tl.zeros((BM,), tl.float32), tl.zeros((BM,), tl.float32)
 
     acc, mass, top = _attend_to_run(
-        acc, mass, top, q, q_scale, prefix_keys, prefix_key_scale_ptr, prefix_values, prefix_length, T, DESCRIPTORS
+        acc,
+        mass,
+        top,
+        q,
+        q_scale,
+        prefix_keys,
+        prefix_key_scale_ptr,
+        prefix_values,
+        prefix_length,
+        prefix_length,
+        T,
+        DESCRIPTORS,
     )
     # Restate the sums in terms of the target's means and scales.
     top += tl.load(prefix_bias_ptr + at)
@@ -105,11 +121,24 @@ def attention_kernel(
     acc *= (tl.load(prefix_value_scale_ptr + of_head) / value_scale)[None, :]
     acc += mass[:, None] * ((tl.load(prefix_value_mean_ptr + of_head) - value_mean) / value_scale)[None, :]
     acc, mass, top = _attend_to_run(
-        acc, mass, top, q, q_scale, target_keys, target_key_scale_ptr, target_values, target_length, T, DESCRIPTORS
+        acc,
+        mass,
+        top,
+        q,
+        q_scale,
+        target_keys,
+        target_key_scale_ptr,
+        target_values,
+        target_length,
+        count,
+        T,
+        DESCRIPTORS,
     )
 
+    if counts_ptr is not None:
+        mass = tl.where(count + prefix_length > 0, mass, 1.0)
     out = acc * (1 / mass)[:, None] * value_scale[None, :] + value_mean[None, :]
-    tl.store(out_ptr + row.to(tl.int64)[:, None] * out_stride + of_head[None, :], out, (row < rows)[:, None])
+    tl.store(row_pointers(out_ptr, out_strides, head, row_heads, row, D), out, (row < rows)[:, None])
 
 
 def _run_arguments(run: KeyRun, descriptors: bool) -> tuple[object, ...]:
@@ -120,9 +149,9 @@ def _run_arguments(run: KeyRun, descriptors: bool) -> tuple[object, ...]:
 
 
 def attend(queries: Queries, prefix: KeyRun | None, target: KeyRun, out: Tensor, *, tuning: Tuning) -> None:
-    (rows, heads, head_dim), tile = out.shape, tuning.attention
-    if queries.codes.shape != (heads, rows, head_dim) or out.stride()[1:] != (head_dim, 1):
-        raise ValueError(f"out must be [S, H, D] with dense rows: got {tuple(out.shape)}, strides {out.stride()}")
+    (heads, rows, head_dim), tile = queries.codes.shape, tuning.attention
+    if (len(out), out.shape[1:-1].numel(), out.shape[-1]) != (rows, heads, head_dim):
+        raise ValueError(f"out must be {rows} rows of {heads} heads of {head_dim}, but is {tuple(out.shape)}")
     for run in (prefix or target, target):
         if run.keys.shape[2] != tile.keys or run.values.dtype != tuning.value_dtype:
             raise ValueError("these keys were quantized for another generation of GPU")
@@ -131,7 +160,9 @@ def attend(queries: Queries, prefix: KeyRun | None, target: KeyRun, out: Tensor,
         *_run_arguments(prefix or target, tuning.descriptors),
         *_run_arguments(target, tuning.descriptors),
         out,
-        out_stride=out.stride(0),
+        out_strides=strides_of(out),
+        counts_ptr=target.counts,
+        row_heads=out.shape[-2],
         rows=rows,
         prefix_length=prefix.length if prefix else 0,
         target_length=target.length,

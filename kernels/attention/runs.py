@@ -1,4 +1,4 @@
-"""The quantized forms of queries, keys and values that attention reads."""
+"""The quantized forms of queries, keys and values that attention reads. H counts heads across batch rows."""
 
 import math
 from typing import NamedTuple
@@ -25,10 +25,7 @@ class KeyRun(NamedTuple):
     value_scale: Tensor  # fp32 [H, D]
     value_mean: Tensor  # fp32 [H, D]
     length: int
-
-    @property
-    def padding(self) -> int:
-        return -self.length % self.keys.shape[2]
+    counts: Tensor | None = None  # int32 [B]: under a mask, the run starts with this many keys, and the rest is unused
 
 
 class Queries(NamedTuple):
@@ -39,9 +36,9 @@ class Queries(NamedTuple):
     prefix_bias: Tensor  # fp32 [H, S]: q . (the prefix's key mean - the target's), from the unquantized q
 
 
-def score_scale(head_dim: int) -> float:
-    """1 / sqrt(D), for a softmax in base 2."""
-    return math.log2(math.e) / math.sqrt(head_dim)
+def score_scale(head_dim: int, scale: float | None) -> float:
+    """For a softmax in base 2."""
+    return math.log2(math.e) * (head_dim**-0.5 if scale is None else float(scale))
 
 
 def operand_order(tile: int, value_dtype: torch.dtype) -> Tensor:

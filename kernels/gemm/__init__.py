@@ -9,4 +9,5 @@ SWIGLU_RUN = 64
 class Epilogue(IntEnum):
     STORE = 0  # out = y
     SWIGLU = 1  # out = silu(y's gate half) * y's up half
-    ADD_GATED = 2  # out += gate * y
+    ADD_GATED = 2  # out += vector * y
+    BIASED = 3  # out = y + vector

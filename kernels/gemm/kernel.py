@@ -8,6 +8,7 @@ from . import SWIGLU_RUN, Epilogue
 
 SWIGLU = tl.constexpr(int(Epilogue.SWIGLU))
 ADD_GATED = tl.constexpr(int(Epilogue.ADD_GATED))
+BIASED = tl.constexpr(int(Epilogue.BIASED))
 SLICE = tl.constexpr(2 * SWIGLU_RUN)  # accumulator columns that the epilogue takes at a time
 BAND = tl.constexpr(16)  # row tiles that walk the weight together, so that it stays in L2
 
@@ -30,7 +31,7 @@ def _finish(
     acc: tl.tensor,
     a_scale: tl.tensor,
     b_scale_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
+    vector_ptr: tl.tensor,
     n: tl.tensor,
     N: tl.tensor,
     EPILOGUE: tl.constexpr,
@@ -42,8 +43,10 @@ def _finish(
         columns = tl.minimum(columns, N - 1 - n)
     b_scale = tl.load(b_scale_ptr + first + columns)
     if EPILOGUE == ADD_GATED:
-        b_scale *= tl.load(gate_ptr + first + columns).to(tl.float32)
+        b_scale *= tl.load(vector_ptr + first + columns).to(tl.float32)
     y = acc.to(tl.float32) * a_scale[:, None] * b_scale[None, :]
+    if EPILOGUE == BIASED:
+        y += tl.load(vector_ptr + first + columns).to(tl.float32)[None, :]
     if EPILOGUE == SWIGLU:
         gate, up = _halves(y)
         y, n = tl.fdiv(gate, 1 + tl.exp2(-1.44269504 * gate)) * up, n // 2
@@ -57,7 +60,7 @@ def descriptor_gemm_kernel(
     out: tl.tensor_descriptor,
     a_scale_ptr: tl.tensor,
     b_scale_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
+    vector_ptr: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -79,7 +82,7 @@ def descriptor_gemm_kernel(
         a_scale = tl.load(a_scale_ptr + rows, rows < M, 0.0)
         slices = _halves(acc)
         for i in tl.static_range(2):
-            y, column = _finish(slices[i], a_scale, b_scale_ptr, gate_ptr, n + i * SLICE, N, EPILOGUE, RAGGED_N)
+            y, column = _finish(slices[i], a_scale, b_scale_ptr, vector_ptr, n + i * SLICE, N, EPILOGUE, RAGGED_N)
             if EPILOGUE == ADD_GATED:
                 # Not for a race, as each element has one writer: the engine adds without our waiting for a load.
                 out.atomic_add([m, column], y.to(out.dtype))
@@ -94,7 +97,7 @@ def pointer_gemm_kernel(
     out_ptr: tl.tensor,
     a_scale_ptr: tl.tensor,
     b_scale_ptr: tl.tensor,
-    gate_ptr: tl.tensor,
+    vector_ptr: tl.tensor,
     M: tl.tensor,
     N: tl.tensor,
     K: tl.tensor,
@@ -121,7 +124,7 @@ def pointer_gemm_kernel(
             at = k + half * (BK // 2)
             acc = tl.dot(tl.load(a_ptr + at + a_at), tl.load(b_ptr + at + b_at), acc, out_dtype=tl.int32)
 
-    y, column = _finish(acc, tl.load(a_scale_ptr + m + a_rows), b_scale_ptr, gate_ptr, n, N, EPILOGUE, RAGGED_N)
+    y, column = _finish(acc, tl.load(a_scale_ptr + m + a_rows), b_scale_ptr, vector_ptr, n, N, EPILOGUE, RAGGED_N)
     columns = column + tl.arange(0, y.shape[1])
     inside = (m + rows < M)[:, None] & (columns < (N // 2 if EPILOGUE == SWIGLU else N))[None, :]
     out_ptr += (m + rows).to(tl.int64)[:, None] * out_stride + columns[None, :]
@@ -138,7 +141,7 @@ def int8_gemm(
     b_scale: Tensor,
     out: Tensor,
     epilogue: Epilogue,
-    gate: Tensor | None = None,
+    vector: Tensor | None = None,
     *,
     tuning: Tuning,
 ) -> None:
@@ -158,7 +161,7 @@ def int8_gemm(
             TensorDescriptor.from_tensor(out, [tile.rows, SLICE.value // narrowing]),
             a_scale,
             b_scale,
-            gate,
+            vector,
             PROGRAMS=programs,
             num_warps=tile.warps,
             num_stages=tile.stages - (out.itemsize == 4),  # an fp32 slice takes one stage's shared memory
@@ -171,7 +174,7 @@ def int8_gemm(
             out,
             a_scale,
             b_scale,
-            gate,
+            vector,
             out_stride=out.stride(0),
             BM=tile.rows,
             BN=tile.columns,

@@ -7,13 +7,19 @@ PANEL = 2048  # weight rows widened to fp32 at a time
 
 
 def int8_gemm(
-    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor, epilogue: Epilogue, gate: Tensor | None = None
+    a: Tensor,
+    a_scale: Tensor,
+    b: Tensor,
+    b_scale: Tensor,
+    out: Tensor,
+    epilogue: Epilogue,
+    vector: Tensor | None = None,
 ) -> None:
-    """y = (a [M, K] * a_scale [M]) @ (b [N, K] * b_scale [N]).T, left in `out` as `epilogue` says; `gate` is [N]."""
+    """y = (a [M, K] * a_scale [M]) @ (b [N, K] * b_scale [N]).T, left in `out` as `epilogue` says; `vector` [N]."""
     # fp32 exists on every device, and holds these integer sums exactly up to 2^24.
     rows = a.float()
-    if gate is not None:
-        b_scale = b_scale * gate.float()
+    if vector is not None and epilogue is Epilogue.ADD_GATED:
+        b_scale = b_scale * vector.float()
     for start in range(0, len(b), PANEL):
         panel = slice(start, start + PANEL)
         y = F.linear(rows, b[panel].float()) * a_scale[:, None] * b_scale[panel]
@@ -23,4 +29,4 @@ def int8_gemm(
         elif epilogue is Epilogue.ADD_GATED:
             out[:, panel] += y.to(out.dtype)
         else:
-            out[:, panel] = y
+            out[:, panel] = y if vector is None else y + vector[panel].float()

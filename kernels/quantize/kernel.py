@@ -30,6 +30,7 @@ def rotate_quantize_kernel(
     eps: tl.tensor,
     CHUNK: tl.constexpr,
     CHUNKS: tl.constexpr,
+    FILE_ORDER: tl.constexpr,
 ) -> None:
     """One program a row. The row stays in registers as power-of-two chunks, so it is read once."""
     row = tl.program_id(0).to(tl.int64)
@@ -62,10 +63,15 @@ def rotate_quantize_kernel(
     peak = tl.max(peaks).to(tl.float32, bitcast=True)
     tl.store(scale_ptr + row, peak / 127)
     for i in tl.static_range(CHUNKS):
-        tl.store(codes_ptr + (row * CHUNKS + i) * CHUNK + columns, to_int8(rotated[i], peak))
+        codes = to_int8(rotated[i], peak)
+        if FILE_ORDER:
+            codes = tl.reshape(tl.permute(tl.reshape(codes, (CHUNK // 256, 16, 16)), (0, 2, 1)), (CHUNK,))
+        tl.store(codes_ptr + (row * CHUNKS + i) * CHUNK + columns, codes)
 
 
-def rotate_quantize(x: Tensor, modulation: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+def rotate_quantize(
+    x: Tensor, modulation: Tensor | None, eps: float, file_order: bool = False
+) -> tuple[Tensor, Tensor]:
     rows, width = x.shape
     if width % GROUP or x.stride(1) != 1:
         raise ValueError(f"x needs dense rows of a multiple of {GROUP}: got {tuple(x.shape)}, strides {x.stride()}")
@@ -81,6 +87,7 @@ def rotate_quantize(x: Tensor, modulation: Tensor | None, eps: float) -> tuple[T
         eps=eps,
         CHUNK=chunk,
         CHUNKS=width // chunk,
-        num_warps=min(4, chunk // GROUP),
+        FILE_ORDER=file_order,
+        num_warps=min(4 if width <= 3 * LARGEST_CHUNK else 8, chunk // GROUP),  # the row must fit their registers
     )
     return codes, scale

@@ -7,6 +7,7 @@ from quickdit.kernels import gpu
 from quickdit.kernels.gemm import Epilogue, kernel, twin
 from quickdit.tests.support.devices import DEVICE, every_dtype, every_tuning, randn
 
+WITH_VECTOR = (Epilogue.ADD_GATED, Epilogue.BIASED)
 every_epilogue = pytest.mark.parametrize("epilogue", Epilogue, ids=[epilogue.name for epilogue in Epilogue])
 
 
@@ -19,13 +20,15 @@ def operands(m, n, k):
 def test_twin_equals_arithmetic(epilogue):
     a, a_scale, b, b_scale = operands(7, 2304, 256)
     y = (a.double() * a_scale[:, None]) @ (b.double() * b_scale[:, None]).T
-    gate = randn(2304) if epilogue is Epilogue.ADD_GATED else None
+    gate = randn(2304) if epilogue in WITH_VECTOR else None
     out = randn(7, 1152 if epilogue is Epilogue.SWIGLU else 2304)
     if epilogue is Epilogue.SWIGLU:
         is_gate = torch.arange(2304) % 128 < 64
         y = F.silu(y[:, is_gate]) * y[:, ~is_gate]
     elif epilogue is Epilogue.ADD_GATED:
         y = out + gate * y
+    elif epilogue is Epilogue.BIASED:
+        y += gate
     twin.int8_gemm(a, a_scale, b, b_scale, out, epilogue, gate)
     assert relative_error(out, y) < 1e-6
 
@@ -36,7 +39,7 @@ def test_twin_equals_arithmetic(epilogue):
 def test_kernel_equals_twin_and_writes_nothing_else(tuning, epilogue, dtype):
     for m, n, k in [(1, 256, 256), (131, 768, 512), (257, 384, 256), (2177, 512, 256)]:
         inputs, width = operands(m, n, k), n // 2 if epilogue is Epilogue.SWIGLU else n
-        gate = randn(n, dtype=dtype) if epilogue is Epilogue.ADD_GATED else None
+        gate = randn(n, dtype=dtype) if epilogue in WITH_VECTOR else None
         out = randn(m + 2, width + 32, dtype=dtype)
         expected = out.clone()
         kernel.int8_gemm(*inputs, out[1:-1, 16:-16], epilogue, gate, tuning=tuning)

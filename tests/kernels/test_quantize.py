@@ -61,3 +61,12 @@ def test_a_row_of_zeros_stays_zero_and_a_fault_shows_in_its_scale(quantize):
 def test_a_width_that_is_no_whole_group_is_refused():
     with pytest.raises(ValueError, match=r"multiple of 256: got \(2, 300\)"):
         kernel.rotate_quantize(torch.zeros(2, 300, device=DEVICE), None, 0.0)
+
+
+@pytest.mark.parametrize("width", [256, 768, 16384])
+@pytest.mark.parametrize("module", [kernel, twin], ids=["kernel", "twin"])
+def test_the_files_order_is_the_same_codes_transposed_back(module, width):
+    x = randn(3, width, dtype=torch.bfloat16)
+    (codes, scale), (ours, our_scale) = (module.rotate_quantize(x, None, 0.0, order) for order in (True, False))
+    assert torch.equal(codes, transpose_groups(ours))
+    assert torch.equal(scale, our_scale)

@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quickdit.kernels import gpu, operations
+from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.gemm import Epilogue
 
 WIDTH, HIDDEN, HEADS = 4096, 12288, 32
@@ -42,6 +43,16 @@ def launch_a_block(ops, rows, dtype=torch.bfloat16):
     linear(WIDTH, WIDTH, Epilogue.ADD_GATED)
     linear(WIDTH, 2 * HIDDEN, Epilogue.SWIGLU, empty(WIDTH))
     linear(HIDDEN, WIDTH, Epilogue.ADD_GATED)
+
+
+def launch_ltx(ops, rows):
+    """What LTX and other models add: a bias, the files' order, a wider row, narrower heads, a batch and a mask."""
+    for k in (2048, 16384):
+        activations = ops.rotate_quantize(torch.empty(rows, k, dtype=torch.bfloat16), None, 0.0, True)
+    weight, out = (torch.empty(WIDTH, k, dtype=torch.int8), torch.empty(WIDTH)), torch.empty(rows, WIDTH).bfloat16()
+    ops.int8_gemm(*activations, *weight, out, Epilogue.BIASED, out[0])
+    x = torch.empty(2, HEADS, rows, 64, dtype=torch.float16)
+    attend_in_groups(ops, x, x, x, torch.ones(2, rows, dtype=torch.bool), None, None, False)
 
 
 def compile_instead_of_launching(generation):
@@ -80,9 +91,11 @@ def describe(kernel):
 def main(generation):
     compiled, ops = compile_instead_of_launching(generation), operations.fused(gpu.tuning_for(generation))
     launch_a_block(ops, rows=4096)
+    launch_ltx(ops, rows=4096)
     kernels = [describe(kernel) for kernel in compiled.values()]
     for rows in (1, 77, 128):
         launch_a_block(ops, rows)
+        launch_ltx(ops, rows)
     print(json.dumps({"kernels": kernels, "compiled_for_other_lengths": len(compiled) - len(kernels)}))
 
 

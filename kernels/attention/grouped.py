@@ -1,0 +1,104 @@
+"""8-bit attention for any model: it checks its inputs, and works through the heads in groups that fit in memory."""
+
+import math
+import warnings
+
+import torch
+from torch import Tensor
+
+from ..gpu import available_bytes, running_on
+from ..operations import Operations, launch_problem, operations_for
+from .workspace import plan
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+ALWAYS_FITS = 64 << 20  # bytes; asking the driver what is free would take longer than such a call
+
+
+def quantized_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    key_mask: Tensor | None = None,
+    scale: float | None = None,
+    budget: int | None = None,
+) -> Tensor:
+    """softmax(q k^T * scale) v, with q and k in INT8 and v in FP8 (fp16 before RTX 40). It has no backward pass.
+
+    q: [B, H, Sq, D], with D 64 or 128. k and v: [B, H, Sk, D]. They are read in place, at any strides but the last,
+        so [B, S, H * D] needs only a view. The result is laid out as q is.
+    key_mask: bool [B or 1, Sk], true where a key counts. A row with no such key gives zeros.
+    scale: by default 1 / sqrt(D).
+    budget: the most bytes of workspace. By default what the GPU has free. The result does not depend on it.
+    """
+    _check(q, k, v, key_mask, scale)
+    if problem := launch_problem(q.device):
+        warnings.warn(f"QuickDiT's attention runs on slow torch operations: {problem}", stacklevel=2)
+    return attend_in_groups(operations_for(q.device), q, k, v, key_mask, scale, budget, q.stride(1) < q.stride(2))
+
+
+def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> None:
+    if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or (*q.shape[:2], q.shape[3]) != (*k.shape[:2], k.shape[3]):
+        shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
+        raise ValueError(f"q must be [B, H, Sq, D], and k and v [B, H, Sk, D], but they are {shapes}")
+    if q.dtype not in DTYPES or len({(x.dtype, x.device) for x in (q, k, v)}) > 1:
+        kinds = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
+        raise ValueError(f"q, k and v must be all bf16, fp16 or fp32, on one device, but they are {kinds}")
+    if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+        raise ValueError("quantized_attention has no backward pass. Call it under torch.no_grad()")
+    if key_mask is not None and (
+        key_mask.dtype != torch.bool or key_mask.shape not in [(b, k.shape[2]) for b in (1, len(k))]
+    ):
+        raise ValueError(f"key_mask must be bool [{len(k)}, {k.shape[2]}], not {key_mask.dtype} {list(key_mask.shape)}")
+    if scale is not None and not 0 < scale < math.inf:
+        raise ValueError(f"scale must be positive, not {scale}")
+
+
+def attend_in_groups(
+    ops: Operations,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    key_mask: Tensor | None,
+    scale: float | None,
+    budget: int | None,
+    tokens_first: bool,
+) -> Tensor:
+    """With `tokens_first`, the result's memory is [B, S, H, D]."""
+    if not q.numel() or not k.numel():
+        return torch.zeros_like(q)
+    (batch, heads, q_len, head_dim), k_len = q.shape, k.shape[2]
+    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    key_mask = None if key_mask is None else key_mask.to(q.device).expand(batch, -1)
+
+    workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, budget)
+    if budget is None and q.is_cuda and workspace.nbytes > ALWAYS_FITS:
+        # Asked beforehand, since Windows would spill to RAM instead of failing.
+        free = max(0, available_bytes(q.device) - q.nbytes)
+        workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, free)
+    out = q.new_empty(batch, q_len, heads, head_dim).transpose(1, 2) if tokens_first else q.new_empty(q.shape)
+    while True:
+        try:
+            with running_on(q.device):
+                _attend(
+                    ops, [x.permute(2, 0, 1, 3) for x in (q, k, v, out)], key_mask, scale, workspace.heads_per_group
+                )
+            return out
+        except torch.OutOfMemoryError:  # free memory may be in pieces
+            if workspace.heads_per_group == 1:
+                raise
+        smaller = max(workspace.nbytes // 2, plan(1, 1, q_len, k_len, head_dim, ops.tuning, None).nbytes)
+        workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, smaller)
+
+
+def _attend(ops: Operations, tensors: list[Tensor], key_mask: Tensor | None, scale: float | None, group: int) -> None:
+    """`tensors` are q, k, v and the output, each [S, B, H, D]."""
+    _, batch, heads, _ = tensors[0].shape
+    rows_at_once = max(1, group // heads)
+    for row in range(0, batch, rows_at_once):
+        rows = slice(row, row + rows_at_once)
+        for head in range(0, heads, group):
+            q, k, v, out = (x[:, rows, head : head + group] for x in tensors)
+            run = ops.quantize_keys(k, v, None if key_mask is None else key_mask[rows])
+            ops.attend(ops.quantize_queries(q, None, run, scale), None, run, out)
+            del run  # before the next group's is allocated

@@ -1,0 +1,128 @@
+"""The memory that 8-bit attention needs besides its inputs and its output. The kernels allocate from this plan.
+
+Sizes are Python ints, which have no width to overflow.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..gpu import OLDEST_GENERATION, Tuning, tuning_for
+
+HEAD_DIMS = (64, 128)
+ALIGNMENT = 256
+LONGEST = 2**30  # tokens
+MOST_HEADS_A_LAUNCH = 65535  # a CUDA grid's second dimension
+MOST_ROWS_A_LAUNCH = 2**31 - 1  # heads times tokens: the copy engine's coordinates are 32-bit
+
+
+class Region(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    offset: int
+    nbytes: int  # with the padding that aligns the next
+
+
+class Workspace(NamedTuple):
+    nbytes: int
+    regions: tuple[Region, ...]
+    heads_per_group: int  # counted across batch rows; the groups use the same bytes in turn
+    groups: int
+
+
+def _laid_out(*tensors: tuple[str, tuple[int, ...], torch.dtype]) -> tuple[Region, ...]:
+    regions, offset = [], 0
+    for name, shape, dtype in tensors:
+        size = math.prod(shape) * dtype.itemsize
+        regions.append(Region(name, shape, dtype, offset, size + -size % ALIGNMENT))
+        offset += regions[-1].nbytes
+    return tuple(regions)
+
+
+@lru_cache(64)
+def key_regions(heads: int, length: int, head_dim: int, tuning: Tuning) -> tuple[Region, ...]:
+    """A `KeyRun`'s tensors."""
+    tile = tuning.attention.keys
+    tiles = -(-length // tile)
+    return _laid_out(
+        ("keys", (heads, tiles, tile, head_dim), torch.int8),
+        ("key_scale", (heads, tiles), torch.float32),
+        ("key_mean", (heads, head_dim), torch.float32),
+        ("values", (heads, tiles, head_dim, tile), tuning.value_dtype),
+        ("value_scale", (heads, head_dim), torch.float32),
+        ("value_mean", (heads, head_dim), torch.float32),
+    )
+
+
+@lru_cache(64)
+def query_regions(heads: int, length: int, head_dim: int) -> tuple[Region, ...]:
+    """The tensors of `Queries`."""
+    return _laid_out(
+        ("queries", (heads, length, head_dim), torch.int8),
+        ("query_scale", (heads, length), torch.float32),
+        ("query_bias", (heads, length), torch.float32),
+    )
+
+
+def size_of(regions: Sequence[Region]) -> int:
+    return sum(region.nbytes for region in regions)
+
+
+def _buffer(nbytes: int, device: torch.device) -> Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, device=device)
+
+
+def allocate(regions: Sequence[Region], device: torch.device) -> list[Tensor]:
+    buffer = _buffer(size_of(regions), device)
+    return [
+        buffer[r.offset : r.offset + math.prod(r.shape) * r.dtype.itemsize].view(r.dtype).view(r.shape) for r in regions
+    ]
+
+
+def plan(
+    batch: int, heads: int, q_len: int, k_len: int, head_dim: int, tuning: Tuning, budget: int | None
+) -> Workspace:
+    """A group is some whole batch rows, or some heads of one."""
+    if head_dim not in HEAD_DIMS:
+        raise ValueError(f"the head size must be 64 or 128, not {head_dim}")
+    for name, size in {"batch": batch, "heads": heads, "q_len": q_len, "k_len": k_len}.items():
+        if not 0 < size <= LONGEST:
+            raise ValueError(f"{name} must be from 1 to {LONGEST:,}, not {size:,}")
+
+    def regions(group: int) -> tuple[Region, ...]:
+        keys = key_regions(group, k_len, head_dim, tuning)
+        return keys + tuple(r._replace(offset=size_of(keys) + r.offset) for r in query_regions(group, q_len, head_dim))
+
+    most = min(MOST_HEADS_A_LAUNCH, MOST_ROWS_A_LAUNCH // (max(q_len, k_len) + tuning.attention.keys), batch * heads)
+    if budget is not None and size_of(regions(most)) > budget:
+        if (one_head := size_of(regions(1))) > budget:
+            raise torch.OutOfMemoryError(f"attention needs {one_head:,} bytes for one head, and has {budget:,}")
+        most = budget // one_head
+    if most >= heads:
+        groups = -(-batch // (most // heads))
+        group = -(-batch // groups) * heads  # even groups, since a small last one would leave the GPU half idle
+    else:
+        a_row = -(-heads // most)
+        group, groups = -(-heads // a_row), batch * a_row
+    return Workspace(size_of(regions(group)), regions(group), group, groups)
+
+
+def attention_workspace(
+    batch: int, heads: int, q_len: int, k_len: int, head_dim: int, *, budget: int | None = None, generation: int = 90
+) -> Workspace:
+    """What `quantized_attention` allocates besides its output. It needs no GPU.
+
+    budget: the most bytes to use, by working through the heads in groups.
+    generation: the GPU's compute capability, as 86 for 8.6. Before 89, values take two bytes and not one.
+    """
+    if generation < OLDEST_GENERATION:
+        raise ValueError(f"generation must be a compute capability of {OLDEST_GENERATION} or more, not {generation}")
+    # As Python's, since NumPy's would wrap.
+    batch, heads, q_len, k_len, head_dim = map(operator.index, (batch, heads, q_len, k_len, head_dim))
+    return plan(batch, heads, q_len, k_len, head_dim, tuning_for(generation), None if budget is None else int(budget))

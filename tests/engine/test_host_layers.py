@@ -1,0 +1,32 @@
+import comfy_kitchen
+import pytest
+import torch
+
+from quickdit.bench.workloads import relative_error
+from quickdit.engine import host_layers
+from quickdit.kernels.formats.int8 import RotatedInt8
+from quickdit.tests.support.devices import randn
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_linear_on_a_files_weight_equals_comfy_kitchens(has_bias):
+    x, weight, bias = randn(2, 37, 1024)[..., ::2], RotatedInt8.quantize(randn(384, 512) / 20), randn(384)
+    bias = bias if has_bias else None
+    expected = comfy_kitchen.int8_linear(
+        x.contiguous(), weight.codes, weight.scale[:, None], bias, x.dtype, convrot=True
+    )
+    assert relative_error(host_layers.int8_linear(x, weight, bias), expected) < 0.01
+    assert host_layers.int8_linear(x[:, :0], weight, bias).shape == (2, 0, 384)
+
+
+def test_an_mlp_sees_a_panel_at_a_time_and_gives_the_same_bits(monkeypatch):
+    x, weight, seen = randn(2, 11, 256), RotatedInt8.quantize(randn(256, 256)), []
+
+    def mlp(rows):
+        seen.append(rows.shape[:-1].numel())
+        return host_layers.int8_linear(rows, weight, None)
+
+    expected = host_layers.in_row_panels(mlp, x)
+    monkeypatch.setattr(host_layers, "PANEL_ROWS", 8)
+    assert torch.equal(host_layers.in_row_panels(mlp, x), expected)
+    assert seen == [22, 8, 8, 6]
