@@ -52,7 +52,12 @@ def quantized_by_kitchen(weights: dict[str, Tensor]) -> dict[str, Tensor]:
     marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
     quantized = dict(weights)
     for key, weight in weights.items():
-        if key.startswith("transformer_blocks.") and weight.ndim == 2:
+        if (
+            key.startswith("transformer_blocks.")
+            and key.endswith(".weight")
+            and weight.ndim == 2
+            and "logits" not in key
+        ):
             quantized[key], params = TensorWiseINT8Layout.quantize(weight.float(), per_channel=True, convrot=True)
             quantized[f"{key}_scale"] = params.scale
             quantized[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)

@@ -12,6 +12,7 @@ import comfy.supported_models_base
 import torch
 
 from ..demo import codec, is_demo
+from ..engine.qwen_image21 import memory
 from ..engine.qwen_image21.config import HEAD_DIM, SHIFT, Config
 from ..engine.qwen_image21.denoiser import Denoiser
 from .module import DenoiserModule
@@ -95,4 +96,9 @@ class QuickDiTModel(_HostModel):
         texts = [shape[1] for shape in shapes.get("c_crossattn", [])]
         references = [shape[2] for shape in shapes.get("ref_latents", [])]
         longest = max(math.prod(input_shape[2:]), max(texts, default=0) + max(references, default=0))
-        return self.denoiser.activation_bytes(longest) + self.denoiser.prefix_bytes(sum(texts) + sum(references))
+        denoiser, prefix = self.denoiser, sum(texts) + sum(references)
+        fused = denoiser.precision == "int8" and denoiser.ops.name == "fused kernels"
+        activations = memory.activation_bytes(denoiser.config, longest, fused, denoiser.dtype)
+        return activations + memory.prefix_bytes(
+            denoiser.config, prefix, denoiser.attention, denoiser.dtype, denoiser.ops.tuning
+        )

@@ -17,10 +17,6 @@ CUSTOM = "custom"
 DEFAULT = "qwen_image_2.1_int8_convrot"
 
 
-def _is_runnable(download: catalog.Download) -> bool:
-    return download.target.startswith(f"{FOLDER}/") and "Qwen-Image-2.1" in download.repo
-
-
 def _download_for(model: str, repo: str, file: str, revision: str, sha256: str) -> catalog.Download:
     if model != CUSTOM:
         if (repo + file + revision).strip():
@@ -35,7 +31,7 @@ def _download_for(model: str, repo: str, file: str, revision: str, sha256: str) 
 class QuickDiTHubLoader(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
-        names = [name for name, download in catalog.downloads().items() if _is_runnable(download)]
+        names = [name for name, download in catalog.downloads().items() if download.target.startswith(f"{FOLDER}/")]
         fields = {
             "repo": "For custom: such as Comfy-Org/Qwen-Image-2.1, or a link to the file.",
             "file": "For custom: its path in the repo. For a sharded model, the index or any shard.",
@@ -47,12 +43,12 @@ class QuickDiTHubLoader(io.ComfyNode):
             display_name="QuickDiT Hub Loader",
             category="QuickDiT",
             description=(
-                "Downloads a pinned Qwen-Image-2.1 model from Hugging Face once, verifies it, and runs it as the "
-                "QuickDiT Loader does. The model is under the Qwen Research License."
+                "Downloads a pinned model from Hugging Face once, verifies it, and runs it as the QuickDiT Loader "
+                "does. Qwen-Image-2.1 is under the Qwen Research License, and LTX-2.5 is gated under its own."
             ),
             inputs=[
                 io.Combo.Input(
-                    "model", options=[*names, CUSTOM], default=DEFAULT, tooltip="A published model, of 7 to 14 GB."
+                    "model", options=[*names, CUSTOM], default=DEFAULT, tooltip="A published model, of 7 to 42 GB."
                 ),
                 *(io.String.Input(name, default="", tooltip=tooltip) for name, tooltip in fields.items()),
                 precision_input(),

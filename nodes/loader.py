@@ -17,12 +17,12 @@ class QuickDiTLoader(io.ComfyNode):
             node_id="QuickDiTLoader",
             display_name="QuickDiT Loader",
             category="QuickDiT",
-            description="Runs Qwen-Image-2.1 on fused INT8 kernels. Use it in place of Load Diffusion Model.",
+            description="Runs Qwen-Image-2.1 or LTX-2.5 on INT8 kernels. Use it in place of Load Diffusion Model.",
             inputs=[
                 io.Combo.Input(
                     "unet_name",
                     options=list(listed_models().values()),
-                    tooltip="A Qwen-Image-2.1 safetensors file, or any shard of diffusers' folder.",
+                    tooltip="A safetensors file, or any shard of Qwen-Image-2.1 in diffusers' layout.",
                 ),
                 precision_input(),
                 attention_input(),

@@ -13,6 +13,8 @@ from ..engine.qwen_image21.inputs import check_shape, split_prompts
 from .notices import warn
 from .refusals import check_call
 
+ATTENTION_OPTION = "quickdit_attention"  # in transformer_options; it overrules the loader's input
+
 
 class _Outline(nn.Module):
     """A layer's stock name and shape without its data, so that LoRA nodes find it and their patches reach us."""
@@ -38,6 +40,7 @@ class DenoiserModule(nn.Module):
         self.dtype = denoiser.dtype
         self._denoiser, self._cache = denoiser, PrefixCache(denoiser)
         self._last_sigma: float | None = None
+        self._loaders_attention = denoiser.attention
         self.transformer_blocks = nn.ModuleList()
         # The MLP under both of its spellings. ComfyUI makes its map of LoRA keys from these names, and offers a model
         # no other way to extend it.
@@ -54,6 +57,7 @@ class DenoiserModule(nn.Module):
 
     def end_job(self) -> None:
         self._cache.clear()
+        self._denoiser.attention = self._loaders_attention
         self._last_sigma = None
 
     def forward(
@@ -83,6 +87,7 @@ class DenoiserModule(nn.Module):
         **_ignored_by_stock_too: Any,
     ) -> Tensor:
         check_call(transformer_options, control)
+        self._denoiser.attention = transformer_options.get(ATTENTION_OPTION, self._loaders_attention)
         config, references = self._denoiser.config, ref_latents or []
         check_shape("the latent", x, ["B", config.channels, "h", "w"], ". Is it from this model's VAE?")
         slots = (image_slots or [])[: len(references)]  # as stock does

@@ -1,5 +1,6 @@
 """From a model's files to a MODEL: what every loader node does."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,20 @@ from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import ModelFiles, find_files
 from ..engine.files.pins import Identity, check_pin, parse_pin
 from ..engine.files.tensor_file import SUFFIXES
-from ..engine.loading import DTYPES, open_denoiser
+from ..engine.loading import DTYPES, open_denoiser, resolve_choices
 from ..engine.log import logger
+from ..engine.qwen_image21.config import read_config
 from ..kernels.operations import launch_problem
 from .changes import opened_files
 from .host_model import QuickDiTModel
+from .ltx import is_ltx, open_ltx
 from .notices import show, warn
 from .patcher import QuickDiTPatcher
 
+Opener = Callable[..., Any]  # files, precision, attention -> a MODEL
 
-def open_patcher(files: ModelFiles, precision: str, attention: str) -> QuickDiTPatcher:
+
+def open_patcher(files: ModelFiles, precision: str, attention: str, **_host_options: Any) -> QuickDiTPatcher:
     """Reads headers only. The weights are read when a sampler first needs them, with its LoRAs."""
     device = comfy.model_management.get_torch_device()
     dtype = comfy.model_management.unet_dtype(device, supported_dtypes=list(DTYPES))
@@ -31,17 +36,17 @@ def open_patcher(files: ModelFiles, precision: str, attention: str) -> QuickDiTP
         dtype = torch.bfloat16
     denoiser = open_denoiser(files, precision, attention, device, dtype, warn)
     patcher = QuickDiTPatcher(QuickDiTModel(denoiser), device, torch.device("cpu"))
-    patcher.cached_patcher_init = (_open_again, (files, precision, attention, None))
+    patcher.cached_patcher_init = (open_patcher, (files, precision, attention))
     logger.info("QuickDiT opened %s: %s", files.name, denoiser.describe())
     return patcher
 
 
-def _open_again(files: ModelFiles, precision: str, attention: str, pin: str | None, **_host: Any) -> QuickDiTPatcher:
-    """For ComfyUI's multi-GPU nodes."""
-    patcher = open_patcher(files, precision, attention)
-    check_pin(files, pin)
-    patcher.cached_patcher_init = (_open_again, (files, precision, attention, pin))
-    return patcher
+def _open_pinned(opener: Opener, files: ModelFiles, choices: tuple[str, str], pin: str, **host_options: Any) -> Any:
+    """ComfyUI calls it too, for a second copy of the model, as on another GPU."""
+    model = opener(files, *choices, **host_options)
+    check_pin(files, pin)  # afterwards, so that it covers what was opened; it reads nothing unless a file changed
+    model.cached_patcher_init = (_open_pinned, (opener, files, choices, pin))
+    return model
 
 
 def _verify(files: ModelFiles, pin: str | None) -> Identity:
@@ -51,10 +56,12 @@ def _verify(files: ModelFiles, pin: str | None) -> Identity:
     return identity
 
 
+def _stock_can_read(files: ModelFiles) -> bool:
+    """It would take a lone shard for a model, and unpickle a file of another suffix."""
+    return not files.shard_index and files.weights[0].suffix.lower() in SUFFIXES
+
+
 def _hand_over(files: ModelFiles, problem: str) -> Any:
-    # The stock loader would take a lone shard for a model, and unpickle a file of another suffix.
-    if files.shard_index or files.weights[0].suffix.lower() not in SUFFIXES:
-        return None
     try:
         model = comfy.sd.load_diffusion_model(str(files.weights[0]))
     except Exception as error:
@@ -65,16 +72,17 @@ def _hand_over(files: ModelFiles, problem: str) -> Any:
 
 
 def load_pinned(path: Path, precision: str, attention: str, sha256: str) -> io.NodeOutput:
-    files, pin, model = find_files(path), parse_pin(sha256), None
+    files, pin, choices = find_files(path), parse_pin(sha256), resolve_choices(precision, attention)
     opened_files.add(files.paths)
-    if precision == "auto" and (problem := launch_problem(comfy.model_management.get_torch_device())):
-        with open_checkpoint(files):  # proves that it is no pickle
-            identity = _verify(files, pin)
-        model = _hand_over(files, problem)
+    problem = launch_problem(comfy.model_management.get_torch_device()) if precision == "auto" else None
+    with open_checkpoint(files) as checkpoint:
+        opener: Opener = open_ltx if is_ltx(checkpoint) and _stock_can_read(files) else open_patcher
+        if opener is open_patcher and not problem:
+            read_config(checkpoint)  # a wrong file fails now, and not after hashing
+    identity = _verify(files, pin)
+    model = _hand_over(files, problem) if problem and _stock_can_read(files) else None
     if model is None:
-        model = open_patcher(files, precision, attention)  # first, since a wrong file fails here at once
-        identity = _verify(files, pin)
-        model.cached_patcher_init = (_open_again, (files, precision, attention, identity.sha256))
+        model = _open_pinned(opener, files, choices, identity.sha256)
     report = f"{files.name} is {identity}. SHA-256{', as pinned' if pin else ' to pin'}: {identity.sha256}"
     show(report)
     return io.NodeOutput(model, ui={"text": [report], "sha256": [identity.sha256]})

@@ -2,7 +2,11 @@ import os
 import shutil
 
 import pytest
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
+from quickdit.bench.random_weights import quantized_by_kitchen
+from quickdit.tests.support import ltx_jobs
 from quickdit.tests.support.fake_hub import FakeHub
 from quickdit.tests.support.host import Host
 from quickdit.tests.support.workflows import node
@@ -47,3 +51,12 @@ def machine(host):
 def fresh_copy(host, checkpoint, request):
     """A name that ComfyUI has not loaded yet."""
     return shutil.copy(checkpoint, host.models / f"{request.node.name}.safetensors").name
+
+
+@pytest.fixture(scope="session")
+def ltx_files(host):
+    path = host.models / ltx_jobs.FLOAT
+    assert host.run({"write": node("StandInWriteLtx", path=str(path))}).error is None
+    weights = {f"model.diffusion_model.{key}": x for key, x in quantized_by_kitchen(load_file(path)).items()}
+    with safe_open(path, "pt") as file:
+        save_file(weights, host.models / ltx_jobs.INT8, file.metadata())

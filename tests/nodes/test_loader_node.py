@@ -19,6 +19,7 @@ def test_the_nodes_inputs_are_as_promised(host):
     assert nodes["QuickDiTLoader"]["output"] == ["MODEL"]
     hub_inputs = ["model", "repo", "file", "revision", "sha256", "precision", "attention"]
     assert nodes["QuickDiTHubLoader"]["input_order"]["required"] == hub_inputs
+    assert nodes["QuickDiTAttention"]["input_order"] == {"required": ["model"], "optional": ["min_tokens"]}
     assert nodes["QuickDiTDemo"]["input_order"]["required"] == ["precision", "attention"]
     assert nodes["QuickDiTDemo"]["output"] == ["MODEL", "CLIP", "VAE"]
 

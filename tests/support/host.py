@@ -66,7 +66,7 @@ class Host:
             folder.mkdir(parents=True)
         (self.base / "web" / "index.html").touch()
         (self.base / "custom_nodes" / "ComfyUI-QuickDiT.main").symlink_to(ROOT, target_is_directory=True)
-        (self.base / "custom_nodes" / "stand_ins.py").symlink_to(Path(__file__).resolve().with_name("stand_ins.py"))
+        (self.base / "custom_nodes" / "stand_ins").symlink_to(Path(__file__).resolve().with_name("stand_ins"), True)
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"

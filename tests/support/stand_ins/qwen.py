@@ -1,4 +1,4 @@
-"""A node pack for tests: what ComfyUI 0.30 lacks for Qwen-Image-2.1, and what other people's nodes do to a model."""
+"""What ComfyUI 0.30 lacks for Qwen-Image-2.1, and what other people's nodes do to a model."""
 
 import gc
 import json
@@ -11,6 +11,8 @@ import comfy.latent_formats
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from .registry import node
+
 
 class LatentFormat(comfy.latent_formats.LatentFormat):
     latent_channels = 64
@@ -19,24 +21,6 @@ class LatentFormat(comfy.latent_formats.LatentFormat):
 
 # On a newer host too, so that the tests' expected values need no latent statistics.
 comfy.latent_formats.QwenImage21 = LatentFormat
-NODE_CLASS_MAPPINGS = {}
-
-
-def node(returns, **inputs):
-    def register(function):
-        NODE_CLASS_MAPPINGS[function.__name__] = type(
-            function.__name__,
-            (),
-            {
-                "INPUT_TYPES": classmethod(lambda cls: {"required": {name: (kind,) for name, kind in inputs.items()}}),
-                "RETURN_TYPES": (returns,),
-                "OUTPUT_NODE": returns == "STRING",
-                "FUNCTION": "run",
-                "run": lambda self, **values: (function(**values),),
-            },
-        )
-
-    return register
 
 
 @node("CONDITIONING", seed="INT", tokens="INT", width="INT", references="STRING", slots="STRING", run="INT")

@@ -1,0 +1,49 @@
+"""QuickDiTAttention: our 8-bit attention for any model."""
+
+from typing import Any
+
+from comfy_api.latest import io
+
+from ..kernels.attention.workspace import LONGEST
+from ..kernels.operations import launch_problem
+from .attention_override import MIN_TOKENS, override_attention
+from .module import ATTENTION_OPTION
+from .notices import warn
+from .patcher import QuickDiTPatcher
+
+
+class QuickDiTAttention(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuickDiTAttention",
+            display_name="QuickDiT Attention",
+            category="QuickDiT",
+            description=(
+                "Runs a model's long attention calls in 8 bits, at any length. The others go to the attention that "
+                "was there before, and the sampler shows how many."
+            ),
+            inputs=[
+                io.Model.Input("model", tooltip="Any model with heads of 64 or 128."),
+                io.Int.Input(
+                    "min_tokens",
+                    default=MIN_TOKENS,
+                    min=1,
+                    max=LONGEST,
+                    optional=True,
+                    tooltip="A call with fewer queries or keys is left alone, since quantizing would not pay.",
+                ),
+            ],
+            outputs=[io.Model.Output()],
+        )
+
+    @classmethod
+    def execute(cls, model: Any, min_tokens: int = MIN_TOKENS) -> io.NodeOutput:
+        model = model.clone()
+        if problem := launch_problem(model.load_device):
+            warn(f"QuickDiT leaves this model's attention as it is, because its kernels cannot run here: {problem}")
+        elif isinstance(model, QuickDiTPatcher):
+            model.model_options["transformer_options"][ATTENTION_OPTION] = "8bit"
+        else:
+            override_attention(model, min_tokens)
+        return io.NodeOutput(model)

@@ -1,0 +1,105 @@
+"""8-bit attention in ComfyUI's slot for an attention override."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.attention.grouped import ALWAYS_FITS, DTYPES, attend_in_groups
+from ..kernels.attention.workspace import HEAD_DIMS, plan
+from ..kernels.gpu import available_bytes
+from ..kernels.operations import launch_problem, operations_for
+from .tally import Tally
+
+SLOT = "optimized_attention_override"
+MIN_TOKENS = 4096  # with fewer queries or keys, quantizing costs an H100 more than it saves
+MASKED_OUT = -1e4  # in an additive mask
+# They ask for nothing that we would not do: sums are in fp32 anyway, and unequal head counts show in the shapes.
+_HARMLESS_OPTIONS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa", "preferred_attention"}
+
+
+class _NotOurs(Exception):
+    """Its argument is the reason."""
+
+
+def _key_mask(mask: Tensor, batch: int, keys: int) -> Tensor:
+    """ComfyUI's masks are [Sq, Sk], [B, Sq, Sk] or [B, H, Sq, Sk], with any size but the last as 1."""
+    if mask.shape[-1:] != (keys,) or mask.shape[1 if mask.ndim > 2 else 0 : -1].numel() != 1:
+        raise _NotOurs("a general mask")
+    mask = mask.reshape(-1, keys)
+    counts = mask if mask.dtype == torch.bool else mask == 0
+    is_padding = counts.any(1).all() & (mask.dtype == torch.bool or (counts | (mask <= MASKED_OUT)).all())
+    if len(mask) not in (1, batch) or not is_padding:
+        raise _NotOurs("a general mask")
+    return counts
+
+
+def _budget(q: Tensor, k: Tensor) -> int | None:
+    """Never under one head's need: with dynamic VRAM, memory that looks taken is given up on demand."""
+    one_head = plan(1, 1, q.shape[2], k.shape[2], q.shape[3], operations_for(q.device).tuning, None).nbytes
+    if not q.is_cuda or one_head * len(q) * q.shape[1] <= ALWAYS_FITS:
+        return None
+    return max(available_bytes(q.device) - q.nbytes, one_head, 4 * ALWAYS_FITS)
+
+
+class AttentionOverride:
+    def __init__(self, previous: Callable[..., Tensor] | None, min_tokens: int) -> None:
+        self._previous: Any = previous._previous if isinstance(previous, AttentionOverride) else previous
+        self._min_tokens, self.tally = min_tokens, Tally("attention")
+
+    def __call__(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        try:
+            out = self._attend(*args, **kwargs)
+        except _NotOurs as reason:
+            self.tally.passed_on[str(reason)] += 1
+        else:
+            self.tally.taken += 1
+            return out
+        return self._previous(original, *args, **kwargs) if self._previous else original(*args, **kwargs)
+
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        heads: int,
+        mask: Tensor | None = None,
+        attn_precision: object = None,
+        skip_reshape: bool = False,
+        skip_output_reshape: bool = False,
+        *,
+        scale: float | None = None,
+        low_precision_attention: bool = True,
+        **options: Any,
+    ) -> Tensor:
+        if low_precision_attention is False:
+            raise _NotOurs("the model's wish for full precision")
+        if unknown := sorted(options.keys() - _HARMLESS_OPTIONS):
+            raise _NotOurs(f"the option {unknown[0]}")
+        if launch_problem(q.device):
+            raise _NotOurs("a GPU that the kernels cannot run on")
+        if {x.ndim for x in (q, k, v)} != {4 if skip_reshape else 3} or k.shape != v.shape:
+            raise _NotOurs("unequal shapes")
+        if (*q.shape[:-2], q.shape[-1]) != (*k.shape[:-2], k.shape[-1]):
+            raise _NotOurs("unequal shapes")
+        if not skip_reshape:
+            q, k, v = (x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2) for x in (q, k, v))
+        if q.shape[3] not in HEAD_DIMS:
+            raise _NotOurs(f"heads of {q.shape[3]}")
+        if min(q.shape[2], k.shape[2]) < self._min_tokens or not len(q):
+            raise _NotOurs("short sequences")
+        if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype or (scale is not None and scale <= 0):
+            raise _NotOurs("an unusual dtype or scale")
+        if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
+            raise _NotOurs("training")
+        key_mask = None if mask is None else _key_mask(mask, len(q), k.shape[2])
+        ops, budget = operations_for(q.device), _budget(q, k)
+        out = attend_in_groups(ops, q, k, v, key_mask, scale, budget, tokens_first=not skip_output_reshape)
+        return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+
+
+def override_attention(patcher: Any, min_tokens: int = MIN_TOKENS) -> None:
+    options = patcher.model_options.setdefault("transformer_options", {})
+    options[SLOT] = AttentionOverride(options.get(SLOT), min_tokens)
+    options[SLOT].tally.watch(patcher)

@@ -1,0 +1,80 @@
+import json
+import re
+
+import pytest
+import torch
+
+from quickdit.bench.workloads import relative_error
+from quickdit.tests.support.ltx_jobs import ltx_graph
+from quickdit.tests.support.small_jobs import described, graph
+from quickdit.tests.support.workflows import node, through
+
+pytestmark = pytest.mark.usefixtures("ltx_files")
+
+
+def attend(host, call):
+    """The error against ComfyUI's attention, the reasons for passing the call on, and whether the other node got it."""
+    job = described(through(through(ltx_graph(stock=True), "StandInOtherOverride"), "QuickDiTAttention", min_tokens=64))
+    job["report"] = node("StandInAttend", model=job["report"]["inputs"]["model"], call=json.dumps(call))
+    result = host.run(job)
+    assert result.error is None
+    error, reasons = re.search(r"error (\S+), passed on for (.*)", result.log).groups()
+    return float(error), reasons, "the other override is called" in result.log
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {},
+        {"head_dim": 128, "skip_reshape": True, "scale": 0.05},
+        {"skip_reshape": True, "skip_output_reshape": True},
+        {"skip_output_reshape": True, "mask": "bool"},
+        {"mask": "additive"},
+        {"mask": "shared"},
+    ],
+    ids=str,
+)
+def test_calls_that_it_takes(host, call):
+    error, reasons, passed_on = attend(host, call)
+    assert 0.005 < error < 0.045
+    assert (reasons, passed_on) == ("[]", False)
+
+
+@pytest.mark.parametrize(
+    "call, reason",
+    [
+        ({"mask": "causal"}, "a general mask"),
+        ({"mask": "soft"}, "a general mask"),
+        ({"mask": "nothing kept"}, "a general mask"),
+        ({"head_dim": 40}, "heads of 40"),
+        ({"queries": 63}, "short sequences"),
+        ({"low_precision_attention": False}, "full precision"),
+        ({"key_heads": 1, "enable_gqa": True}, "unequal shapes"),
+        ({"window": 5}, "the option window"),
+    ],
+    ids=str,
+)
+def test_the_other_calls_go_to_the_attention_that_was_there(host, call, reason):
+    error, reasons, passed_on = attend(host, call)
+    assert (error, passed_on) == (0, True)
+    assert reason in reasons
+
+
+def test_a_stock_model_samples_through_it_and_the_sampler_shows_the_count(host):
+    job = ltx_graph(stock=True)
+    expected = host.run(job).latent()
+    twice = through(through(job, "QuickDiTAttention"), "QuickDiTAttention", min_tokens=20)
+    result = host.run(twice)
+    assert 0 < relative_error(result.latent(), expected) < 0.03
+    # Of six attentions in each of two blocks and two steps, two have the text's nine keys.
+    (report,) = result.shown
+    assert re.fullmatch("QuickDiT's attention took 16 calls.* left 8 to ComfyUI: 8 for short sequences", report)
+    assert "No call reached" in host.run(through(twice, "StandInOtherOverride")).shown[0]
+    assert torch.equal(host.run(ltx_graph(stock=True)).latent(), expected)
+
+
+def test_on_our_own_qwen_image_it_turns_8_bit_attention_on(host):
+    exact, eight_bit = (host.run(graph(attention=attention)).latent() for attention in ("exact", "8bit"))
+    assert torch.equal(host.run(through(graph(attention="exact"), "QuickDiTAttention")).latent(), eight_bit)
+    assert torch.equal(host.run(graph(attention="exact")).latent(), exact)
+    assert not torch.equal(exact, eight_bit)

@@ -1,0 +1,104 @@
+"""A tiny audio-and-video LTX model through our loader, against ComfyUI's own."""
+
+import re
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from quickdit.bench.workloads import relative_error
+from quickdit.tests.support.devices import needs_gpu
+from quickdit.tests.support.fake_hub import sha256
+from quickdit.tests.support.host import Host
+from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph
+from quickdit.tests.support.workflows import through
+
+pytestmark = pytest.mark.usefixtures("ltx_files")
+AUDIO = 8 * 20 * 16  # the last values of a flattened latent
+
+
+def errors(result, expected):
+    return [relative_error(result[part], expected[part]) for part in (slice(-AUDIO), slice(-AUDIO, None))]
+
+
+def assert_within(bound, result, peer, expected):
+    for ours, theirs in zip(errors(result, expected), errors(peer, expected), strict=True):
+        assert 0 < ours <= bound * theirs < 0.1
+
+
+def with_lora(host, graph):
+    torch.manual_seed(0)
+    shapes = {"attn1.to_q": (256, 256), "audio_to_video_attn.to_out.0": (256, 256), "ff.net.0.proj": (1024, 256)}
+    lora = {"diffusion_model.transformer_blocks.1.audio_ff.net.2.diff_b": torch.randn(256)}
+    for layer, (rows, columns) in shapes.items():
+        stem = f"diffusion_model.transformer_blocks.1.{layer}"
+        lora |= {
+            f"{stem}.lora_B.weight": torch.randn(rows, 4) / 6,
+            f"{stem}.lora_A.weight": torch.randn(4, columns) / 6,
+        }
+    if not (path := host.base / "models" / "loras" / "ltx.safetensors").exists():
+        save_file(lora, path)
+    return through(graph, "LoraLoaderModelOnly", lora_name=path.name, strength_model=1.0)
+
+
+@pytest.mark.parametrize("name", [FLOAT, INT8])
+def test_int8_errs_no_more_than_stock_int8_with_all_28_linears_a_block_on_our_kernels(host, name):
+    size = {"frames": 4, "side": 8}
+    expected, peer = (host.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
+    result = host.run(ltx_graph(name, attention="exact", sha256=sha256((host.models / name).read_bytes()), **size))
+    assert_within(1.1, result.latent(), peer, expected)
+    assert re.fullmatch(rf"QuickDiT's INT8 linears took {28 * 2 * 2} calls, on \w+ \w+", result.texts["sampler"])
+
+
+def test_a_long_clip_takes_8_bit_attention(host):
+    size = {"frames": 4, "side": 32}
+    expected, peer = (host.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
+    result = host.run(ltx_graph(INT8, **size))
+    assert_within(1.35, result.latent(), peer, expected)
+    assert re.search("attention took 4 calls.* left 20 to ComfyUI: 20 for short sequences", result.texts["sampler"])
+
+
+def test_exact_is_stock_and_widens_an_int8_file(host):
+    expected, peer = (host.run(ltx_graph(file, stock=True)).latent() for file in (FLOAT, INT8))
+    assert torch.equal(host.run(ltx_graph(precision="exact")).latent(), expected)
+    assert_within(0.9, host.run(ltx_graph(INT8, precision="exact")).latent(), peer, expected)
+
+
+@pytest.mark.parametrize("name", [FLOAT, INT8])
+def test_a_lora_and_offloading_work_as_on_stock(host, name):
+    expected, peer = (host.run(with_lora(host, ltx_graph(file, stock=True))).latent() for file in (FLOAT, INT8))
+    plain = host.run(ltx_graph(name)).latent()
+    assert min(errors(plain, expected)) > 0.1
+    assert_within(1.2, host.run(with_lora(host, ltx_graph(name))).latent(), peer, expected)
+    offloaded = host.run(through(with_lora(host, ltx_graph(name)), "StandInOffload"))
+    assert_within(1.2, offloaded.latent(), peer, expected)
+    assert torch.equal(host.run(through(ltx_graph(name), "StandInOffload")).latent(), plain)
+
+
+def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_named(host):
+    assert "is not the pinned file" in host.run(ltx_graph(sha256="0" * 64)).error
+    layer = "transformer_blocks.0.ff.net.2"
+    mixed = {key: x for key, x in load_file(host.models / INT8).items() if f"{layer}.bias" in key or layer not in key}
+    mixed[f"model.diffusion_model.{layer}.weight"] = load_file(host.models / FLOAT)[f"{layer}.weight"]
+    with safe_open(host.models / INT8, "pt") as file:
+        save_file(mixed, host.models / "ltx-mixed.safetensors", file.metadata())
+    result = host.run(ltx_graph("ltx-mixed.safetensors"))
+    assert f"as they are not INT8 ConvRot: {layer}" in result.warnings[0]
+    assert relative_error(result.latent(), host.run(ltx_graph(stock=True)).latent()) < 0.05
+
+
+@needs_gpu
+@pytest.mark.parametrize("arguments", [[], ["--disable-dynamic-vram", "--novram"]], ids=["default", "no VRAM"])
+def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(host, tmp_path, arguments):
+    size = {"frames": 4, "side": 32}
+    expected = host.run(with_lora(host, ltx_graph(stock=True, **size))).latent()
+    with Host(tmp_path, arguments) as other:
+        for name in (FLOAT, INT8):
+            (other.models / name).symlink_to(host.models / name)
+        peer = other.run(with_lora(other, ltx_graph(INT8, stock=True, **size))).latent()
+        for name in (FLOAT, INT8):
+            result = other.run(with_lora(other, ltx_graph(name, **size)))
+            print(result.texts["sampler"], errors(result.latent(), expected), errors(peer, expected))
+            assert_within(1.35, result.latent(), peer, expected)
+            assert "on fused kernels" in result.texts["sampler"]
