@@ -13,15 +13,8 @@ from ..engine import load
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files
 from ..engine.qwen_image21.config import read_config
+from .measure import GIB, peak_ram_gib
 from .workloads import WORKLOADS, Job
-
-GIB = 2**30
-
-
-def peak_ram_gib(process: int | str = "self") -> float | None:
-    """Linux only. Unlike getrusage's, this peak does not start from the parent process's."""
-    status = Path(f"/proc/{process}/status")
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / GIB if status.exists() else None
 
 
 def main(contender: str, path: Path) -> None:

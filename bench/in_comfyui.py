@@ -8,8 +8,7 @@ from ..engine.files.hashes import sha256_of
 from ..engine.qwen_image21.config import Config
 from ..tests.support import workflows
 from ..tests.support.host import Host
-from .cold_start import peak_ram_gib
-from .measure import Row
+from .measure import Row, peak_ram_gib
 from .random_weights import random_lora, write
 from .workloads import WORKLOADS
 

@@ -1,4 +1,4 @@
-"""The measurements. Each gives a list of flat rows."""
+"""What the measurements share. Each gives a list of flat rows."""
 
 import json
 import os
@@ -7,50 +7,20 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from ..engine import load
-from ..engine.loading import load_denoiser
-from ..engine.model import Model
-from ..engine.qwen_image21.config import Config
-from ..engine.qwen_image21.denoiser import Denoiser
-from .cold_start import GIB
-from .stock import Stock
-from .workloads import WORKLOADS, Job, relative_error
-
-PEER = "stock INT8"
-PEER_WITH_INT8_ATTENTION = "stock INT8, INT8 attention"
+GIB = 2**30
 ROUNDS, ROUND_SECONDS = 2, 1.5
 
 Row = dict[str, Any]
 
 
-class Contender(NamedTuple):
-    model: Any
-    weight_bytes: int
-
-
-def contenders(config: Config, bf16: dict[str, Tensor], int8: dict[str, Tensor], path: Path) -> dict[str, Contender]:
-    """Stock on the weights given, and QuickDiT on the bf16 file at `path`, which it quantizes itself."""
-    ours = load_denoiser(path, "int8", "8bit", dtype=torch.bfloat16)
-    with_exact_attention = Denoiser(config, ours.weights, "int8", "exact", ours.dtype)
-    bf16_bytes, int8_bytes = (sum(tensor.nbytes for tensor in weights.values()) for weights in (bf16, int8))
-    return {
-        "stock bf16": Contender(Stock(config, bf16), bf16_bytes),
-        PEER: Contender(Stock(config, int8), int8_bytes),
-        PEER_WITH_INT8_ATTENTION: Contender(Stock(config, int8, int8_attention=True), int8_bytes),
-        "QuickDiT int8, exact attention": Contender(Model(with_exact_attention), ours.weights.nbytes),
-        "QuickDiT int8": Contender(Model(ours), ours.weights.nbytes),
-    }
-
-
-def _timed_ms(work: Callable[[], object]) -> float:
+def timed_ms(work: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     work()
@@ -58,78 +28,49 @@ def _timed_ms(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def _sustained_ms(work: Callable[[], object]) -> list[float]:
+def _sustained_ms(work: Callable[[], object], seconds: float) -> list[float]:
     """The later half of a spell of back-to-back calls: a card runs short bursts at a clock it cannot hold."""
     times: list[float] = []
-    while sum(times) < ROUND_SECONDS * 1e3 or len(times) < 4:
-        times.append(_timed_ms(work))
+    while sum(times) < seconds * 1e3 or len(times) < 2:
+        times.append(timed_ms(work))
     return times[len(times) // 2 :]
 
 
-def speed(config: Config, field: dict[str, Contender], device: torch.device) -> list[Row]:
-    rows = []
-    for workload in WORKLOADS:
-        job, results = Job(workload, config, device), {}
-        for name, (model, weight_bytes) in field.items():
-            job.run(model)  # compiles, and builds cuDNN's plans
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            job.run(model)
-            results[name] = {
-                "peak_gib": (weight_bytes + torch.cuda.max_memory_allocated() - before) / GIB,
-                "prefill_ms": statistics.median(_timed_ms(partial(job.prefill, model)) for _ in range(3)),
-            }
-        times: dict[str, list[float]] = {name: [] for name in field}
-        for _ in range(ROUNDS):  # in turns, so that a drifting clock favours nobody
-            for name, (model, _weight_bytes) in field.items():
-                times[name] += _sustained_ms(partial(job.step, model, job.prefill(model)))
-        step_ms = {name: statistics.median(samples) for name, samples in times.items()}
-        best_peer = min(step_ms[PEER], step_ms[PEER_WITH_INT8_ATTENTION])
-        rows += [
-            {"workload": workload.name, "contender": name, "step_ms": ms, "speedup": best_peer / ms, **results[name]}
-            for name, ms in step_ms.items()
-        ]
-    return rows
+def race_ms(works: Mapping[str, Callable[[], object]], seconds: float = ROUND_SECONDS) -> dict[str, float]:
+    """Each one's median. They run in turns, so that a drifting clock favours nobody."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(ROUNDS):
+        for name, work in works.items():
+            times[name] += _sustained_ms(work, seconds)
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def errors(config: Config, field: dict[str, Contender], path: Path, device: torch.device) -> list[Row]:
-    """The relative L2 error of the velocity, against `exact` in fp32."""
-    exact, rows = load(path, "exact", dtype=torch.float32), []
-    for workload in WORKLOADS:
-        job = Job(workload, config, device)
-        expected = job.run(exact)
-        error = {name: relative_error(job.run(model), expected) for name, (model, _) in field.items()}
-        rows += [
-            {"workload": workload.name, "contender": name, "error": e, "to_peer": e / error[PEER]}
-            for name, e in error.items()
-        ]
-    return rows
+def with_peak(work: Callable[[], Any]) -> tuple[Any, int]:
+    """Its result, and the most bytes of VRAM that it added."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    return work(), torch.cuda.max_memory_allocated() - before
 
 
-def _in_fresh_process(module: str, task: str, path: Path, **environment: str) -> Row:
-    command = [sys.executable, "-m", f"{__package__}.{module}", task, str(path)]
-    return json.loads(subprocess.check_output(command, env=os.environ | environment, cwd=path.parent).splitlines()[-1])
-
-
-def on_cpu(bf16_path: Path, int8_path: Path) -> list[Row]:
-    return [
-        {"task": "convert the bf16 file", **_in_fresh_process("on_cpu", "convert", bf16_path)},
-        {"task": "load the INT8 file for the CPU", **_in_fresh_process("on_cpu", "load", int8_path)},
-    ]
-
-
-def cold_starts(bf16_path: Path, int8_path: Path) -> list[Row]:
-    cases = [
-        ("QuickDiT, bf16 file, empty kernel cache", "quickdit", bf16_path),
-        ("QuickDiT, INT8 file, kernels cached", "quickdit", int8_path),
-        ("stock INT8", "stock", int8_path),
-    ]
-    rows = []
+@contextmanager
+def vram_cap(gib: float) -> Iterator[None]:
     torch.cuda.empty_cache()
-    with tempfile.TemporaryDirectory() as kernel_cache:
-        for name, contender, path in cases:
-            free = torch.cuda.mem_get_info()[0] / GIB
-            result = _in_fresh_process("cold_start", contender, path, TRITON_CACHE_DIR=kernel_cache)
-            result["process_vram_gib"] = free - result.pop("free_vram_gib")  # with CUDA's context and libraries
-            rows.append({"contender": name, **result})
-    return rows
+    torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def peak_ram_gib(process: int | str = "self") -> float | None:
+    """Linux only. Unlike getrusage's, this peak does not start from the parent process's."""
+    status = Path(f"/proc/{process}/status")
+    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / GIB if status.exists() else None
+
+
+def in_fresh_process(module: str, *arguments: object, **environment: str) -> Any:
+    """What a module of this package prints last, as JSON."""
+    command = [sys.executable, "-m", f"{__package__}.{module}", *map(str, arguments)]
+    with tempfile.TemporaryDirectory() as elsewhere:  # in the checkout, our `nodes` would shadow ComfyUI's
+        output = subprocess.check_output(command, env=os.environ | environment, cwd=elsewhere)
+    return json.loads(output.splitlines()[-1])

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..engine import load
 from ..engine.convert import convert
 from ..engine.files.model_files import find_files
-from .cold_start import peak_ram_gib
+from .measure import peak_ram_gib
 
 
 def main(task: str, path: Path) -> None:

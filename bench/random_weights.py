@@ -17,7 +17,6 @@ RESIDUAL_GAIN = 40.0  # with the outliers below, takes the stream's peak to the 
 
 
 def _with_outliers(layer: str, weight: Tensor) -> Tensor:
-    """Makes four output channels of each period larger than the rest, at the same total energy."""
     if layer.endswith(RESIDUAL_WRITERS):
         weight, period, factor = weight * RESIDUAL_GAIN, len(weight), len(weight) ** 0.5 / 2  # half of the energy
     elif layer.endswith("to_k"):
@@ -28,6 +27,11 @@ def _with_outliers(layer: str, weight: Tensor) -> Tensor:
         period, factor = 1024, 10
     else:
         return weight
+    return with_outlier_rows(weight, period, factor)
+
+
+def with_outlier_rows(weight: Tensor, period: int, factor: float) -> Tensor:
+    """Makes four output channels of each period larger than the rest, at the same total energy."""
     is_outlier = torch.arange(len(weight), device=weight.device) % (period // 4) == 5
     gain = torch.where(is_outlier, float(factor), 1.0)
     return weight * (gain / gain.square().mean().sqrt())[:, None]

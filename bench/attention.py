@@ -1,0 +1,106 @@
+"""8-bit attention alone, quantizing included, beside cuDNN and comfy-kitchen."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+
+import comfy_kitchen as ck
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..kernels import attention_workspace, quantized_attention
+from ..kernels.gpu import generation_of
+from .measure import Row, race_ms, vram_cap, with_peak
+from .workloads import relative_error
+
+HEADS, HEAD_DIM = 32, 128
+CLIP = 178_560  # tokens of a 3K clip
+SHORT = 4096
+ROWS = 128  # checked at each end of the first and of the last head
+
+
+def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(q, k, v)
+
+
+def _inputs(
+    device: torch.device, tokens: int, batch: int = 1, queries: int = 0, head_dim: int = HEAD_DIM
+) -> list[Tensor]:
+    """Views of [B, S, H, D], as models have them."""
+    generator = torch.Generator(device).manual_seed(0)
+    shapes = [(batch, length, HEADS, head_dim) for length in (queries or tokens, tokens, tokens)]
+    return [
+        torch.randn(shape, generator=generator, device=device, dtype=torch.bfloat16).transpose(1, 2) for shape in shapes
+    ]
+
+
+def _error(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
+    """Against fp32: the worse of the first batch row's first head and the last row's last head."""
+    errors, rows = [], [*range(ROWS), *range(-ROWS, 0)]
+    for end in (0, -1):
+        scores = q[end, end, rows].float() @ k[end, end].float().T * q.shape[3] ** -0.5
+        errors.append(relative_error(out[end, end, rows], scores.softmax(1) @ v[end, end].float()))
+    return torch.tensor(errors).max().item()  # which keeps a NaN
+
+
+def _repeat(work: Callable[[], object], calls: int) -> None:
+    for _ in range(calls):
+        work()
+
+
+def speed(device: torch.device) -> list[Row]:
+    rows = []
+    for tokens, head_dim in [(2048, 128), (SHORT, 128), (16_384, 128), (CLIP, 128), (SHORT, 64), (16_384, 64)]:
+        tensors = _inputs(device, tokens, head_dim=head_dim)
+        field = {"cudnn_ms": cudnn_attention, "kitchen_ms": ck.int8_attention, "quickdit_ms": quantized_attention}
+        calls = max(1, 65_536 // tokens)  # in a row, as in a model, so that launching one overlaps running the last
+        works = {name: partial(_repeat, partial(attend, *tensors), calls) for name, attend in field.items()}
+        ms = {name: total / calls for name, total in race_ms(works, seconds=0.6).items()}
+        rows.append({"tokens": tokens, "head_dim": head_dim, **ms, "speedup": ms["cudnn_ms"] / ms["quickdit_ms"]})
+    return rows
+
+
+def errors(device: torch.device) -> list[Row]:
+    rows = []
+    for tokens in (SHORT, CLIP):
+        q, k, v = _inputs(device, tokens)
+        row: Row = {"tokens": tokens, "gaussian": _error(quantized_attention(q, k, v), q, k, v)}
+        row["values_of_mean_1"] = _error(quantized_attention(q, k, v + 1), q, k, v + 1)
+        k[..., :4] += 40
+        k[..., 4:8] *= 8
+        q[..., 4:8] /= 4
+        v[..., :4] *= 50
+        rows.append(row | {"outliers": _error(quantized_attention(q, k, v), q, k, v)})
+    return rows
+
+
+def memory(device: torch.device) -> list[Row]:
+    """`measured` is the peak beyond inputs and output. `bits` is a checksum of the whole output."""
+    cases = [
+        (1, 0, SHORT, None),
+        (1, 0, CLIP // 4, None),
+        (1, 0, CLIP // 2, None),
+        (1, 0, CLIP, 20.0),
+        (1, 0, CLIP, 6.0),
+    ]
+    return [_memory_of(device, *case) for case in [*cases, (3, 0, CLIP, None), (6, 1024, CLIP, None)]]
+
+
+def _memory_of(device: torch.device, batch: int, queries: int, tokens: int, cap: float | None) -> Row:
+    with vram_cap(cap) if cap else nullcontext():
+        tensors = _inputs(device, tokens, batch, queries)
+        out, peak = with_peak(partial(quantized_attention, *tensors))
+    planned = attention_workspace(batch, HEADS, queries or tokens, tokens, HEAD_DIM, generation=generation_of(device))
+    return {
+        "batch": batch,
+        "queries": queries or tokens,
+        "keys": tokens,
+        "cap_gib": cap or "none",
+        "planned_in_one_group": planned.nbytes,
+        "measured": peak - out.nbytes,
+        "error": _error(out, *tensors),
+        "bits": hex(sum(int(head.view(torch.int16).sum()) for head in out.unbind(1))),
+    }
