@@ -1,13 +1,16 @@
-"""Tells ComfyUI to run the loaders again when a file that one of them opened has changed since.
+"""Tells ComfyUI to run a loader again when a file that it opened has changed since.
 
-A fingerprint from a node's inputs would not do: a linked input has no value yet when ComfyUI asks, and a download's
-own arrival would look like a change.
+The files' own stamps would not do as a fingerprint: a linked input has no value yet when ComfyUI asks, and a
+download's arrival would look like a change.
 """
 
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
 from ..engine.files.hashes import Stamp, stamp_of
+
+Choice = tuple[str | None, ...]  # the inputs by which a loader picks its model
 
 
 def _stamp(path: Path) -> Stamp | None:
@@ -19,19 +22,19 @@ def _stamp(path: Path) -> Stamp | None:
 
 class _Watch:
     def __init__(self) -> None:
-        self._stamps: dict[Path, Stamp | None] = {}
-        self._changes = 0
+        self._stamps: dict[Choice, dict[Path, Stamp | None]] = {}
+        self._changes: Counter[Choice] = Counter()
 
-    def add(self, paths: Iterable[Path]) -> None:
-        for path in paths:
-            self._stamps.setdefault(path, _stamp(path))
+    def add(self, choice: Choice, paths: Iterable[Path]) -> None:
+        self._stamps[choice] = {path: _stamp(path) for path in paths}
 
-    def changes(self) -> int:
-        """It opens no file, since ComfyUI asks before every job."""
-        if any(_stamp(path) != stamp for path, stamp in self._stamps.items()):
-            self._changes += 1
-            self._stamps.clear()  # every loader now runs again, and adds its own
-        return self._changes
+    def changes(self, choice: Choice) -> int:
+        """With a linked input, any loader's change counts. It opens no file, since ComfyUI asks before every job."""
+        for known, stamps in list(self._stamps.items()):
+            if any(_stamp(path) != stamp for path, stamp in stamps.items()):
+                self._changes[known] += 1
+                del self._stamps[known]
+        return self._changes.total() if None in choice else self._changes[choice]
 
 
 opened_files = _Watch()

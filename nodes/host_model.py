@@ -35,7 +35,7 @@ class _ConfigForOlderHosts(comfy.supported_models_base.BASE):
     sampling_settings: ClassVar[dict[str, float]] = {"multiplier": 1.0, "shift": SHIFT}
 
 
-def _latent_format_for(config: Config) -> Any:
+def latent_format_for(config: Config) -> Any:
     if is_demo(config):
         return _DemoLatentFormat()
     if not hasattr(comfy.latent_formats, "QwenImage21"):
@@ -58,7 +58,7 @@ def _host_config(denoiser: Denoiser) -> Any:
             "fused_mlp": config.fused_mlp,
         }
     )
-    host_config.latent_format = _latent_format_for(config)
+    host_config.latent_format = latent_format_for(config)
     host_config.set_inference_dtype(denoiser.dtype, None)
     return host_config
 

@@ -7,7 +7,9 @@ from comfy_api.latest import io
 
 from ..engine.files import catalog, hub_source
 from ..engine.files.hub import fetch
+from ..engine.qwen_image21.config import Config
 from .changes import opened_files
+from .host_model import latent_format_for
 from .inputs import attention_input, precision_input
 from .model_folders import FOLDER, place_of
 from .notices import show
@@ -36,7 +38,7 @@ class QuickDiTHubLoader(io.ComfyNode):
             "repo": "For custom: such as Comfy-Org/Qwen-Image-2.1, or a link to the file.",
             "file": "For custom: its path in the repo. For a sharded model, the index or any shard.",
             "revision": "For custom: the commit's 40 hexadecimal digits.",
-            "sha256": "For custom: the file's SHA-256. A download that differs is refused.",
+            "sha256": "For custom: the file's SHA-256, or a sharded model's one pin. Other bytes are refused.",
         }
         return io.Schema(
             node_id="QuickDiTHubLoader",
@@ -58,8 +60,8 @@ class QuickDiTHubLoader(io.ComfyNode):
         )
 
     @classmethod
-    def fingerprint_inputs(cls, **_inputs: Any) -> int:
-        return opened_files.changes()
+    def fingerprint_inputs(cls, **inputs: Any) -> int:
+        return opened_files.changes(tuple(inputs.get(name) for name in ("model", "repo", "file", "sha256")))
 
     @classmethod
     def execute(
@@ -67,6 +69,8 @@ class QuickDiTHubLoader(io.ComfyNode):
     ) -> io.NodeOutput:
         download = _download_for(model, repo, file, revision, sha256)
         if not (path := place_of(download.target)).exists():
+            if "Qwen-Image-2.1" in download.repo:
+                latent_format_for(Config())  # an old host fails before the download
             show(download.announcement)
         fetch(download, path, comfy.utils.ProgressBar(1).update_absolute)
-        return load_pinned(path, precision, attention, download.sha256)
+        return load_pinned((model, repo, file, sha256), path, precision, attention, download.sha256)

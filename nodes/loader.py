@@ -45,9 +45,9 @@ class QuickDiTLoader(io.ComfyNode):
         return True
 
     @classmethod
-    def fingerprint_inputs(cls, **_inputs: Any) -> int:
-        return opened_files.changes()
+    def fingerprint_inputs(cls, unet_name: str | None = None, **_other_inputs: Any) -> int:
+        return opened_files.changes((unet_name,))
 
     @classmethod
     def execute(cls, unet_name: str, precision: str, attention: str, sha256: str) -> io.NodeOutput:
-        return load_pinned(find_model(unet_name), precision, attention, sha256)
+        return load_pinned((unet_name,), find_model(unet_name), precision, attention, sha256)

@@ -1,6 +1,7 @@
 """ComfyUI's weight patches as edits that the engine merges, by ComfyUI's own maths."""
 
 import logging
+import re
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from ..engine.qwen_image21.config import Config, halves_of
 
 PREFIX, SUFFIX = "diffusion_model.", ".weight"
 OLDER_WIDTH = 3072
+# How an error about shapes gives away a weight of that model: by its width, or by its number of elements.
+OLDER_SIZES = {OLDER_WIDTH * other for other in (1, 64, 256, 3072, 6144, 12288)}
 
 Patch = tuple[float, Any, float, Any, Any]  # strength, adapter or difference, the model's strength, offset, function
 
@@ -91,13 +94,9 @@ class Merge:
             problems.append("the result holds NaN or infinity")
         if not problems:
             return merged
-        if OLDER_WIDTH in self._sizes() and OLDER_WIDTH not in weight.shape:
+        if OLDER_SIZES & {int(number) for number in re.findall(r"\d+", problems[0])}:
             raise ValueError(
                 f"This LoRA is for the older, {OLDER_WIDTH}-wide Qwen-Image, and does not fit Qwen-Image-2.1's "
                 f"{self._key}. Use one that was trained on 2.1"
             )
         raise ValueError(f"QuickDiT cannot apply a LoRA to {self._key}: {problems[0]}")
-
-    def _sizes(self) -> set[int]:
-        contents = (data.weights if isinstance(data, WeightAdapterBase) else data[-1] for _, data, *_ in self._patches)
-        return {size for content in contents for part in content if isinstance(part, Tensor) for size in part.shape}

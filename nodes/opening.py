@@ -18,8 +18,8 @@ from ..engine.loading import DTYPES, open_denoiser, resolve_choices
 from ..engine.log import logger
 from ..engine.qwen_image21.config import read_config
 from ..kernels.operations import launch_problem
-from .changes import opened_files
-from .host_model import QuickDiTModel
+from .changes import Choice, opened_files
+from .host_model import QuickDiTModel, latent_format_for
 from .ltx import is_ltx, open_ltx
 from .notices import show, warn
 from .patcher import QuickDiTPatcher
@@ -71,14 +71,14 @@ def _hand_over(files: ModelFiles, problem: str) -> Any:
     return model
 
 
-def load_pinned(path: Path, precision: str, attention: str, sha256: str) -> io.NodeOutput:
+def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha256: str) -> io.NodeOutput:
     files, pin, choices = find_files(path), parse_pin(sha256), resolve_choices(precision, attention)
-    opened_files.add(files.paths)
+    opened_files.add(choice, files.paths)
     problem = launch_problem(comfy.model_management.get_torch_device()) if precision == "auto" else None
     with open_checkpoint(files) as checkpoint:
         opener: Opener = open_ltx if is_ltx(checkpoint) and _stock_can_read(files) else open_patcher
         if opener is open_patcher and not problem:
-            read_config(checkpoint)  # a wrong file fails now, and not after hashing
+            latent_format_for(read_config(checkpoint))  # a wrong file or an old host fails before hashing
     identity = _verify(files, pin)
     model = _hand_over(files, problem) if problem and _stock_can_read(files) else None
     if model is None:

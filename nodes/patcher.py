@@ -9,6 +9,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 
 from ..engine.log import some
+from .dropped_keys import dropped_keys
 from .lora import PREFIX, edits_of, onto_fused_mlp
 from .notices import warn
 from .refusals import check_patcher, is_inside_denoiser, refuse
@@ -23,8 +24,11 @@ class QuickDiTPatcher(ModelPatcher):
         return self.model.denoiser.weights.nbytes
 
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> list[Any]:
-        if not patches:
-            raise ValueError("No key of this LoRA names a layer of Qwen-Image-2.1. ComfyUI's log lists its keys")
+        dropped = dropped_keys.take()
+        if dropped and not patches:
+            raise ValueError(f"No key of this LoRA names a layer of Qwen-Image-2.1: {some(dropped)}")
+        if dropped:
+            warn(f"ComfyUI found no layer for these keys of the LoRA, so they have no effect: {some(dropped)}")
         names, known = {key: key if isinstance(key, str) else key[0] for key in patches}, self.model.state_dict()
         if unknown := [name for name in names.values() if name.startswith(PREFIX) and name not in known]:
             raise ValueError(f"QuickDiT cannot patch {some(unknown)}: the model has no such weights")
@@ -49,6 +53,7 @@ class QuickDiTPatcher(ModelPatcher):
         weights.set_edits(edits_of(self.patches, denoiser.config))
         try:
             if not weights.is_complete:
+                self.model.diffusion_model.end_job()  # its prefixes came from other weights
                 # On a full card, the last parts wait in RAM while the room is needed for building.
                 room = weights.resident_bytes + comfy.model_management.get_free_memory(denoiser.device)
                 weights.fit(min(budget, room - weights.workspace_bytes))
@@ -72,6 +77,12 @@ class QuickDiTPatcher(ModelPatcher):
         self._bring_up_to_date(
             math.inf if full_load else lowvram_model_memory - 2 * denoiser.weights.largest_part_bytes
         )
+
+    def partially_load(self, *args: Any, **kwargs: Any) -> int:
+        """The host skips `load` for a model that is all there, whichever clone's patches it holds."""
+        loaded = super().partially_load(*args, **kwargs)
+        self._bring_up_to_date(self.model.denoiser.weights.planned_bytes)
+        return loaded
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *_args: Any, **_kwargs: Any) -> int:
         before = self.loaded_size()
@@ -108,6 +119,11 @@ class QuickDiTPatcher(ModelPatcher):
 
     def patch_weight_to_device(self, key: str, *_args: Any, **_kwargs: Any) -> NoReturn:
         refuse("reading or patching a weight", [key])
+
+    def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, Any]:
+        if filter_prefix == PREFIX:  # as asked for their values; the rest of the host wants only names and shapes
+            refuse("reading the weights, as for extracting a LoRA")
+        return super().model_state_dict(filter_prefix)
 
     def get_key_patches(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         refuse("merging models")

@@ -1,6 +1,7 @@
 """A model's layers, whatever their files, key prefix and format. The whole float model is never in memory."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
@@ -14,7 +15,8 @@ from .formats import FLOATS, FORMATS, FP8, Options
 from .model_files import ModelFiles
 from .tensor_file import Entry, TensorFile
 
-KEY_PREFIXES = ("model.diffusion_model.", "diffusion_model.", "transformer.", "_orig_mod.")
+# A key that each model has once. Whatever stands before it is the prefix of all its keys.
+_ANCHOR = re.compile(r"(.*\.)?(txt_in\.text_norm|txt_norm|patchify_proj)\.weight")
 LARGEST_MARKER = 4096
 OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}  # as `scaled_fp8` files have them
 UNNEEDED_PARTS = ("comfy_quant", "input_scale")  # our activations are scaled row by row as they come
@@ -27,7 +29,7 @@ class Checkpoint:
         self.metadata = {key: value for file in opened for key, value in file.metadata.items()}
         stored = [(file, key) for file in opened for key in file.entries]
         # Keys outside the prefix belong to the text encoder or VAE of an all-in-one file.
-        self.prefix = next((p for p in KEY_PREFIXES if any(key.startswith(p) for _, key in stored)), "")
+        self.prefix = next((anchor[1] or "" for _, key in stored if (anchor := _ANCHOR.fullmatch(key))), "")
         self._places: dict[str, tuple[TensorFile, str]] = {}
         for file, key in stored:
             if key.startswith(self.prefix):

@@ -73,10 +73,10 @@ class _Transfer:
         try:
             names = [self._path.name]
             if index_name(self._path.name):
-                self._get(names)
+                self._get([*names, CONFIG])
                 # The index goes last: it is what makes the folder a model.
                 names = [*shard_names(self._current(self._path.name)), CONFIG, *names]
-            self._get(names)
+            self._get(names, whole=True)
             digests = self._verified(names)
         except ValueError:  # wrong bytes, which resuming would keep
             for partial in self._partials.values():
@@ -92,8 +92,12 @@ class _Transfer:
         file = PurePosixPath(self._download.file).with_name(name)
         return hf_hub_url(self._download.repo, str(file), revision=self._download.revision)
 
-    def _get(self, names: list[str]) -> None:
-        sizes = {name: self._size_of(name) for name in names if not self._current(name).exists()}
+    def _get(self, names: list[str], whole: bool = False) -> None:
+        remotes = {name: self._remote(name) for name in names if not self._current(name).exists()}
+        sizes = {name: size for name, (size, _) in remotes.items()}
+        # The hub gives a large file's SHA-256 as its tag, which saves downloading the wrong one.
+        if whole and all(re.fullmatch("[0-9a-f]{64}", tag) for _, tag in remotes.values()):
+            self._require_pin({name: remotes[name][1] if name in remotes else self._digest(name) for name in names})
         for name, size in sizes.items():
             partial = self._partials[name] = self._path.with_name(f"{name}.{self._download.sha256[:12]}.part")
             if partial.exists() and partial.stat().st_size > size:
@@ -115,39 +119,39 @@ class _Transfer:
                 )
             before += size
 
-    def _size_of(self, name: str) -> int:
+    def _remote(self, name: str) -> tuple[int, str]:
+        """Its size and its tag."""
         with self._explained(name):
             remote = get_hf_file_metadata(self._url(name))
         if remote.size is None:
             raise ConnectionError(f"the server does not say how large {name} is. Check HF_ENDPOINT and your proxy")
         if name.endswith(".json") and remote.size > LARGEST_JSON:
             raise ValueError(f"{name} is larger than the limit of {LARGEST_JSON:,} bytes")
-        # The hub gives a large file's SHA-256 as its tag, which saves downloading the wrong one.
-        if not index_name(self._path.name) and re.fullmatch("[0-9a-f]{64}", remote.etag or ""):
-            self._require_pin(str(remote.etag))
-        return remote.size
+        return remote.size, remote.etag or ""
 
-    def _require_pin(self, digest: str) -> None:
+    def _digest(self, name: str) -> str:
+        if name in self._partials:
+            return hash_afresh(self._partials[name], self._on_progress)[1]
+        return sha256_of(self._current(name), self._on_progress)
+
+    def _require_pin(self, digests: dict[str, str]) -> None:
         repo, revision, file, pin = self._download[:4]
-        if digest != pin:
-            raise ValueError(
-                f"{repo}/{file} at {revision[:8]} arrives with the SHA-256 {digest}, not {pin}. Nothing of it was "
-                "kept. Check the pin and the revision, and try again"
+        if (digest := combined(digests)) == pin:
+            return
+        if kept := [name for name in digests if self._path.with_name(name).exists()]:
+            raise FileExistsError(
+                f"with the {', '.join(kept)} already in {self._path.parent}, the model's SHA-256 is {digest}, "
+                f"not {pin}. QuickDiT never overwrites a file: move them away"
             )
+        sharded = " That one pin covers its config, its index and all its shards." if len(digests) > 1 else ""
+        raise ValueError(
+            f"{repo}/{file} at {revision[:8]} arrives with the SHA-256 {digest}, not {pin}.{sharded} Nothing of it "
+            "was kept. Check the pin and the revision, and try again"
+        )
 
     def _verified(self, names: list[str]) -> dict[str, str]:
-        digests = {
-            name: hash_afresh(self._partials[name], self._on_progress)[1]
-            if name in self._partials
-            else sha256_of(self._current(name), self._on_progress)
-            for name in names
-        }
-        if combined(digests) != self._download.sha256 and (kept := [n for n in names if n not in self._partials]):
-            raise FileExistsError(
-                f"with the {', '.join(kept)} already in {self._path.parent}, the model's SHA-256 is "
-                f"{combined(digests)}, not {self._download.sha256}. QuickDiT never overwrites a file: move them away"
-            )
-        self._require_pin(combined(digests))
+        digests = {name: self._digest(name) for name in names}
+        self._require_pin(digests)
         for name in names:
             if name.endswith(".json"):
                 read_json(self._current(name))

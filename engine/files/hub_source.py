@@ -60,11 +60,12 @@ def from_fields(repo: str, file: str, revision: str, sha256: str) -> Download:
     if not re.fullmatch("[0-9a-f]{40}", revision):
         raise ValueError("revision must be a commit's 40 hexadecimal digits, since a branch or a tag can move")
     if (pin := parse_pin(sha256)) is None:
-        raise ValueError("a download needs its sha256, which the file's page on Hugging Face shows")
+        raise ValueError("a download needs its sha256, which Hugging Face shows for a single file")
     path = str(PurePosixPath(*parts[:-1], index_name(parts[-1]) or parts[-1]))
     for entry in catalog.downloads().values():
         # The same bytes belong in the same place, wherever they come from.
         if entry.sha256 == pin and PurePosixPath(entry.file).name == PurePosixPath(path).name:
             return entry._replace(repo=repo, revision=revision, file=path)
-    # Under the repo's name, so that a stranger's file cannot take the place of a published one.
-    return Download(repo, revision, path, pin, f"diffusion_models/{repo}/{path}")
+    # Under the repo's name, so that a stranger's file cannot take the place of a published one, and under the pin, so
+    # that two uploads of one name can both be kept.
+    return Download(repo, revision, path, pin, f"diffusion_models/{repo}/{pin[:12]}/{path}")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 CONFIG = "config.json"
 LARGEST_JSON = 16 << 20
 MOST_SHARDS = 64
-_SHARD = re.compile(r"(?P<stem>.*?)(?:\.(?P<variant>\w+))?-\d{5}-of-\d{5}\.safetensors")
+_SHARD = re.compile(r"(?:(?P<stem>diffusion_pytorch_model)\.(?P<variant>\w+)|(?P<name>.*))-\d{5}-of-\d{5}\.safetensors")
 _INDEX = re.compile(r".*\.safetensors\.index(\.\w+)?\.json")
 # No separator, drive or stream, and none of Windows' device names or trailing dots and spaces.
 _PLAIN_NAME = re.compile(r'(?!(con|prn|aux|nul|com\d|lpt\d) *(\.|$))[^\\/:*?"<>|\x00-\x1f]{1,200}(?<![. ])', re.I)
@@ -23,12 +23,18 @@ class ModelFiles(NamedTuple):
 
     @property
     def paths(self) -> list[Path]:
-        return [path for path in (self.config, self.shard_index, *self.weights) if path]
+        """What the pin covers."""
+        return (
+            [path for path in (self.config, self.shard_index, *self.weights) if path]
+            if self.shard_index
+            else self.weights
+        )
 
 
 def typed_path(text: str | os.PathLike[str]) -> Path:
     """Without the spaces and quotes that come with a copied path."""
-    return Path(text.strip().strip('"') if isinstance(text, str) else text).expanduser()
+    text = text.strip().strip('"') if isinstance(text, str) else text
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path's own raises on a name such as ~model)
 
 
 def is_plain_name(name: object) -> bool:
@@ -39,7 +45,7 @@ def is_plain_name(name: object) -> bool:
 def index_name(name: str) -> str | None:
     """The index that goes with a shard's or an index's name."""
     if shard := _SHARD.fullmatch(name):
-        return ".".join(filter(None, [shard["stem"], "safetensors.index", shard["variant"], "json"]))
+        return ".".join(filter(None, [shard["stem"] or shard["name"], "safetensors.index", shard["variant"], "json"]))
     return name if _INDEX.fullmatch(name) else None
 
 
@@ -85,7 +91,8 @@ def find_files(path: Path) -> ModelFiles:
     if not (name := index_name(path.name)):
         if not path.is_file():
             raise ValueError(f"{path} is not a regular file")
-        return ModelFiles(path.name, [path])
+        has_config = path.name.startswith("diffusion_pytorch_model") and path.with_name(CONFIG).is_file()
+        return ModelFiles(path.name, [path], config=path.with_name(CONFIG) if has_config else None)
     index, config = path.with_name(name), path.with_name(CONFIG)
     if not index.is_file():
         raise FileNotFoundError(f"a sharded model needs its index, {name}, in {path.parent}")

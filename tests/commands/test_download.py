@@ -37,7 +37,7 @@ def hub(monkeypatch, tmp_path):
 
 @pytest.fixture
 def target(tmp_path):
-    return tmp_path / "models" / "diffusion_models" / REPO / NAME
+    return tmp_path / "models" / "diffusion_models" / REPO / sha256(CONTENT)[:12] / NAME
 
 
 def command(repo=REPO, file=NAME, revision=REVISION, pin=None):
@@ -82,7 +82,7 @@ def test_a_dropped_connection_is_resumed(hub, target):
 @pytest.mark.parametrize("afterwards", [None, "no ranges"])
 def test_a_killed_download_leaves_nothing_finished_and_resumes(hub, target, elsewhere, afterwards):
     hub.fault = "stall"
-    arguments = [sys.executable, "-m", "quickdit.cli", *command(), "--models", target.parents[3]]
+    arguments = [sys.executable, "-m", "quickdit.cli", *command(), "--models", target.parents[4]]
     with subprocess.Popen(arguments, cwd=elsewhere["cwd"], env=elsewhere["env"] | hub.environment) as process:
         try:
             assert hub.stalled.wait(120)
@@ -91,7 +91,7 @@ def test_a_killed_download_leaves_nothing_finished_and_resumes(hub, target, else
                 time.sleep(0.05)
         finally:
             process.kill()
-    assert not list(target.parents[3].rglob("*.safetensors"))
+    assert not list(target.parents[4].rglob("*.safetensors"))
     kept, hub.fault = partial.stat().st_size, afterwards
     assert main(command()) == 0
     assert hub.requests[-1][2] == f"bytes={kept}-"
@@ -154,26 +154,29 @@ def test_another_file_or_another_writer_is_left_alone(hub, target, capsys):
 
 def test_a_sharded_model_comes_whole_under_its_one_pin(hub, sharded, target, capsys):
     hub.files = {f"transformer/{path.name}": path.read_bytes() for path in sharded.iterdir()}
-    shard, folder = min(name for name in hub.files if name.endswith(".safetensors")), target.with_name("transformer")
-    assert main(command(file=shard)) == 1
-    assert files_in(folder) == []
-    assert main(command(file=shard, pin=folder_pin(sharded))) == 0
-    assert folder_pin(folder) == folder_pin(sharded)
+    shard, pin = min(name for name in hub.files if name.endswith(".safetensors")), folder_pin(sharded)
+    root = target.parent.with_name(pin[:12])
+    assert main(command(file=shard, pin=sha256(hub.files[shard]))) == 1
+    assert f"the SHA-256 {pin}" in capsys.readouterr().err
+    assert all(name.endswith(".json") for method, name, *_ in hub.requests if method == "GET")
+    assert files_in(root.parent) == []
+    assert main(command(file=shard, pin=pin)) == 0
+    assert folder_pin(root / "transformer") == pin
 
-    (target.parent / shard).unlink()
+    (root / shard).unlink()
     hub.requests.clear()
-    assert main(command(file=shard, pin=folder_pin(sharded))) == 0
+    assert main(command(file=shard, pin=pin)) == 0
     assert {request[1] for request in hub.requests} == {shard}
 
-    (target.parent / shard).unlink()
-    (folder / "config.json").write_text("{}")
-    assert main(command(file=shard, pin=folder_pin(sharded))) == 1
+    (root / shard).unlink()
+    (config := root / "transformer" / "config.json").write_text("{}")
+    assert main(command(file=shard, pin=pin)) == 1
     assert "never overwrites" in capsys.readouterr().err
-    assert (folder / "config.json").read_text() == "{}"
+    assert config.read_text() == "{}"
 
 
 def test_a_downloaded_index_cannot_reach_outside_its_folder(hub, tmp_path, capsys):
-    hub.files = {"m.safetensors.index.json": b'{"weight_map": {"a": "../../x.safetensors"}}'}
+    hub.files = {"m.safetensors.index.json": b'{"weight_map": {"a": "../../x.safetensors"}}', "config.json": b"{}"}
     assert main(command(file="m.safetensors.index.json")) == 1
     assert "not a safetensors file in the same folder" in capsys.readouterr().err
     assert files_in(tmp_path) == []
@@ -189,6 +192,6 @@ def test_a_real_download(tmp_path, capsys):
     if "cannot reach Hugging Face" in (errors := capsys.readouterr().err):
         pytest.skip("Hugging Face cannot be reached")
     assert status == 0, errors
-    path = tmp_path / "diffusion_models/openai-community/gpt2" / NAME
+    path = tmp_path / "diffusion_models/openai-community/gpt2" / pin[:12] / NAME
     assert sha256(path.read_bytes()) == pin
     path.unlink()  # 548 MB

@@ -22,7 +22,7 @@ def marker(**fields):
 
 
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-@pytest.mark.parametrize("prefix", ["", "diffusion_model.", "model.diffusion_model.", "transformer."])
+@pytest.mark.parametrize("prefix", ["", "diffusion_model.", "model.diffusion_model.", "transformer.", "net._orig_mod."])
 def test_fused_split_and_prefixed_files_give_the_same_bits(checkpoint, weights, saved, precision, prefix):
     other = {prefix + key: weight.float() for key, weight in fuse_mlp(weights).items()}
     assert torch.equal(velocity(saved(other), precision), velocity(checkpoint, precision))

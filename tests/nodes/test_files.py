@@ -66,6 +66,18 @@ def test_swapped_files_and_a_flipped_byte_are_told_by_hash(host, hosts_catalog, 
     assert path.read_bytes() == flipped
 
 
+def test_a_change_to_another_model_reloads_nothing(host, fresh_copy):
+    for name in (fresh_copy, "small.safetensors"):
+        assert host.run(graph(name)).error is None
+    (host.models / fresh_copy).unlink()
+    assert "a model file is opened" not in host.run(graph()).log
+
+
+def test_an_old_host_is_told_to_update_before_a_download(host, machine):
+    machine(has_latent_format=False)
+    assert "update ComfyUI" in host.run(from_hub("qwen_image_2.1_turbo_bf16", "", "", "")).error
+
+
 def test_a_sharded_folder_by_a_shard_or_by_its_name(host, sharded):
     expected, shard = host.run(graph()).latent(), max(sharded.glob("*.safetensors")).name
     shutil.copytree(sharded.parent, host.models / "diffusers")
@@ -77,11 +89,16 @@ def test_the_hub_loader_downloads_once_and_again_if_the_file_is_deleted(host, ho
     expected, content = host.run(graph()).latent(), checkpoint.read_bytes()
     hosts_hub.reset()
     hosts_hub.files["tuned.safetensors"] = content
-    source, path = {"file": "tuned.safetensors", "pin": sha256(content)}, host.models / REPO / "tuned.safetensors"
+    source, path = (
+        {"file": "tuned.safetensors", "pin": sha256(content)},
+        host.models / REPO / sha256(content)[:12] / "tuned.safetensors",
+    )
     result = host.run(from_hub(**source))
     assert torch.equal(result.latent(), expected)
     assert ("model", len(content), len(content)) in result.progress
-    assert f"{REPO}/tuned.safetensors" in str(host.request("/object_info/QuickDiTLoader")).replace("\\\\", "/")
+    assert path.relative_to(host.models).as_posix() in str(host.request("/object_info/QuickDiTLoader")).replace(
+        "\\\\", "/"
+    )
 
     hosts_hub.requests.clear()
     assert "a model file is opened" not in host.run(from_hub(**source, seed=1)).log
@@ -98,7 +115,6 @@ def test_the_hub_loader_takes_a_catalog_entry_that_is_already_there(
 ):
     name, path = "qwen_image_2.1_bf16", tmp_path / "catalog.json"
     write_catalog(path, {f"diffusion_models/{name}.safetensors": checkpoint.read_bytes()})
-    path.write_text(path.read_text().replace(REPO, "Comfy-Org/Qwen-Image-2.1"))
     hosts_catalog(path)
     hosts_hub.reset()
     (former_folder := host.base / "models" / "unet").mkdir(exist_ok=True)

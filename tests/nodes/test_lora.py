@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
 from quickdit.tests.support.oracle import fuse_mlp
-from quickdit.tests.support.small_jobs import graph, patched, sampled_by_diffusers, unload
+from quickdit.tests.support.small_jobs import described, graph, patched, sampled_by_diffusers, unload
 from quickdit.tests.support.workflows import through
 
 MLP = "transformer_blocks.1.img_mlp"
@@ -175,6 +176,7 @@ def test_merging_another_models_weights_in_is_right(host, oracle):
     "tensors, message",
     [
         ({BLOCK_LAYERS[0]: lora(torch.ones(3072, 3072))[0]}, "for the older, 3072-wide Qwen-Image"),
+        ({BLOCK_LAYERS[0]: lokr(torch.ones(3072, 3072))[0]}, "for the older, 3072-wide Qwen-Image"),
         ({f"{MLP}.proj": lora(torch.ones(256, 256))[0]}, f"cannot apply a LoRA to diffusion_model.{MLP}.gate_up"),
         ({"proj_out": {"diff": torch.ones(3)}}, "SHAPE MISMATCH"),
         ({"proj_out": {"diff": torch.full((64, 256), torch.nan)}}, "the result holds NaN"),
@@ -188,6 +190,19 @@ def test_a_lora_that_does_not_fit_is_an_error_and_spoils_nothing(host, weights, 
     assert torch.equal(host.run(graph()).latent(), expected)
 
 
-def test_a_key_for_no_layer_is_named_in_the_log(host, weights, with_lora):
+def test_a_key_for_no_layer_is_named_on_the_loras_node(host, weights, with_lora):
     result = host.run(with_lora(graph(), adapter(weights)[0] | {"no_such_layer": diff(torch.ones(2))[0]}))
-    assert "lora key not loaded: diffusion_model.no_such_layer.diff" in result.log
+    (warning,) = result.warnings
+    assert warning.endswith("have no effect: diffusion_model.no_such_layer.diff")
+    assert not host.run(with_lora(graph(), adapter(weights)[0])).warnings
+
+
+def test_a_node_that_calls_the_model_itself_gets_its_own_clones_weights(host, weights, with_lora):
+    def called(job):
+        job = described(job)
+        job["report"]["class_type"] = "StandInCallModel"
+        return re.search(r"velocity (\S+)", host.run(job).log)[1]
+
+    patched_job = with_lora(graph(), adapter(weights)[0])
+    plain, first, back, second = called(graph()), called(patched_job), called(graph()), called(patched_job)
+    assert plain == back != first == second

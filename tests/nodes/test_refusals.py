@@ -38,6 +38,14 @@ ROUTES = {
     "bypass LoRAs": lambda: through(graph(), "LoraLoaderBypassModelOnly", **LORA),
     "hook LoRAs": with_hook_lora,
     "saving the model": lambda: graph() | {"save": node("ModelSave", model=["model", 0], filename_prefix="saved")},
+    "reading the weights": lambda: (
+        graph()
+        | {
+            "save": node(
+                "LoraSave", model_diff=["model", 0], filename_prefix="x", rank=4, lora_type="standard", bias_diff=False
+            )
+        }
+    ),
     "merging models": merged,
     "torch.compile": lambda: through(graph(), "TorchCompileModel", backend="inductor"),
     "model patches (post_input)": lambda: through(graph(), "StandInPatch", kind="post_input"),

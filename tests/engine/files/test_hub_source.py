@@ -24,7 +24,7 @@ LINK = f"huggingface.co/some-one/Model.1/resolve/{REVISION}/sub/a%20b.safetensor
 def test_fields_however_they_are_typed(typed):
     download = from_fields(**CLEAN | typed)
     assert download == from_fields(**CLEAN)
-    assert download.target == "diffusion_models/some-one/Model.1/sub/a b.safetensors"
+    assert download.target == "diffusion_models/some-one/Model.1/cdcdcdcdcdcd/sub/a b.safetensors"
 
 
 @pytest.mark.parametrize(

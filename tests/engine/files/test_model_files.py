@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub import save_torch_state_dict
 
 from quickdit.engine import load
 from quickdit.tests.support.fake_hub import folder_pin
@@ -26,8 +27,18 @@ def test_diffusers_folder_opens_by_any_of_its_names_under_one_pin(checkpoint, sh
 def test_unsharded_and_variant_folders(oracle, checkpoint, tmp_path):
     oracle.save_pretrained(tmp_path / "one")
     oracle.save_pretrained(tmp_path / "variant", variant="bf16", max_shard_size="4MB")
-    for name in ("one", "variant"):
+    (tmp_path / "dotted").mkdir()
+    save_torch_state_dict(
+        oracle.state_dict(),
+        tmp_path / "dotted",
+        filename_pattern="qwen_2.1_bf16{suffix}.safetensors",
+        max_shard_size="4MB",
+    )
+    for name in ("one", "variant", "dotted"):
         assert torch.equal(velocity(tmp_path / name), velocity(checkpoint))
+    edit_json(tmp_path / "one" / "config.json", causal_condition=False)
+    with pytest.raises(ValueError, match="has causal_condition False"):
+        load(tmp_path / "one")
 
 
 def test_a_folder_of_links_as_in_the_hub_cache(checkpoint, sharded, tmp_path):
@@ -71,6 +82,8 @@ def test_what_a_folder_lacks_is_named(sharded, tmp_path):
         load(tmp_path)
     with pytest.raises(FileNotFoundError, match="nothing does not exist"):
         load(tmp_path / "nothing")
+    with pytest.raises(FileNotFoundError, match="~nobody's model does not exist"):
+        load("~nobody's model")
 
 
 def test_any_damage_to_a_header_loads_or_gets_a_message(checkpoint, tmp_path):

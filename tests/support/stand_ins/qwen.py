@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import comfy.latent_formats
+import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
 
@@ -70,6 +71,18 @@ def StandInDescribe(model, run):
     gc.collect()
     tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta]
     logging.info("%d bytes of tensors", sum(tensor.nbytes for tensor in tensors))
+    return ""
+
+
+@node("STRING", model="MODEL", run="INT")
+def StandInCallModel(model, run):
+    """Without a sampler, and so without `pre_run` or `cleanup`."""
+    comfy.model_management.load_models_gpu([model])
+    x, context = (
+        torch.randn(shape, generator=torch.manual_seed(0)).to(model.load_device)
+        for shape in [(1, 64, 2, 2), (1, 3, 48)]
+    )
+    logging.info("velocity %s", model.model.apply_model(x, x.new_ones(1), c_crossattn=context).sum().item())
     return ""
 
 
