@@ -53,7 +53,7 @@ def _repeat(work: Callable[[], object], calls: int) -> None:
 
 def speed(device: torch.device) -> list[Row]:
     rows = []
-    for tokens, head_dim in [(2048, 128), (SHORT, 128), (16_384, 128), (CLIP, 128), (SHORT, 64), (16_384, 64)]:
+    for tokens, head_dim in [(SHORT, 128), (8192, 128), (16_384, 128), (CLIP, 128), (8192, 64), (16_384, 64)]:
         tensors = _inputs(device, tokens, head_dim=head_dim)
         field = {"cudnn_ms": cudnn_attention, "kitchen_ms": ck.int8_attention, "quickdit_ms": quantized_attention}
         calls = max(1, 65_536 // tokens)  # in a row, as in a model, so that launching one overlaps running the last
@@ -80,7 +80,7 @@ def errors(device: torch.device) -> list[Row]:
 def memory(device: torch.device) -> list[Row]:
     """`measured` is the peak beyond inputs and output. `bits` is a checksum of the whole output."""
     cases = [
-        (1, 0, SHORT, None),
+        (1, 0, CLIP // 8, None),
         (1, 0, CLIP // 4, None),
         (1, 0, CLIP // 2, None),
         (1, 0, CLIP, 20.0),

@@ -28,7 +28,7 @@ def convrot(x: Tensor, group: int = GROUP) -> Tensor:
             torch.add(first, second, out=plus)
             torch.sub(first, second, out=minus)
         y, spare, run = spare, y, 4 * run
-    return y.mul_(group**-0.5).T.reshape(x.shape)
+    return y.mul_(group**-0.5).T.contiguous().view(x.shape)
 
 
 def transpose_groups(x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ..kernels.operations import launch_problem, operations_for
 from .tally import Tally
 
 SLOT = "optimized_attention_override"
-MIN_TOKENS = 4096  # with fewer queries or keys, quantizing costs an H100 more than it saves
+MIN_TOKENS = 8192  # around here, quantizing starts to save an H100 more than it costs
 MASKED_OUT = -1e4  # in an additive mask
 # They ask for nothing that we would not do: sums are in fp32 anyway, and unequal head counts show in the shapes.
 _HARMLESS_OPTIONS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa", "preferred_attention"}

@@ -17,6 +17,7 @@ from .workspace import allocate, key_regions, query_regions
 
 VALUE_PEAK = tl.constexpr(runs.VALUE_PEAK)
 SMALLEST_VALUE_SCALE = tl.constexpr(runs.SMALLEST_VALUE_SCALE)
+NEGLIGIBLE_MEAN = tl.constexpr(runs.NEGLIGIBLE_MEAN)
 STATISTICS = tl.constexpr(4)  # per tile and channel: K's sum, and V's sum, minimum and maximum
 TILES_AT_ONCE = tl.constexpr(32)
 QUERY_TILE = 64
@@ -97,6 +98,7 @@ def run_statistics_kernel(
         low = tl.minimum(low, tl.min(tl.load(at + 2 * D, real, float("inf")), 0))
         high = tl.maximum(high, tl.max(tl.load(at + 3 * D, real, float("-inf")), 0))
     value_mean = value_sum / tl.maximum(count, 1)
+    value_mean = tl.where(tl.abs(value_mean) < (high - low) * NEGLIGIBLE_MEAN, 0.0, value_mean)
     value_scale = tl.maximum(tl.maximum(high - value_mean, value_mean - low) / VALUE_PEAK, SMALLEST_VALUE_SCALE)
     tl.store(key_mean_ptr + head * D + channel, key_sum / tl.maximum(count, 1))
     tl.store(value_mean_ptr + head * D + channel, value_mean)

@@ -8,6 +8,9 @@ from torch import Tensor
 
 VALUE_PEAK = 448.0  # the largest FP8 e4m3 number
 SMALLEST_VALUE_SCALE = 1e-12  # a constant channel must not divide by zero
+# A mean under this share of its channel's range is left in. Values lie on bf16's grid, and a shift finer than that
+# makes their rounding lopsided: at 178,560 keys, the bias was twice all other error.
+NEGLIGIBLE_MEAN = 1 / 128
 WEIGHT_BOOST = 8.0  # softmax weights are kept times 2^8, which lifts small ones out of FP8's subnormals
 
 

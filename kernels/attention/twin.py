@@ -5,7 +5,16 @@ from torch import Tensor
 from ..gpu import Tuning
 from ..hadamard import sylvester
 from ..rounding import round_to_int8
-from .runs import SMALLEST_VALUE_SCALE, VALUE_PEAK, WEIGHT_BOOST, KeyRun, Queries, operand_order, score_scale
+from .runs import (
+    NEGLIGIBLE_MEAN,
+    SMALLEST_VALUE_SCALE,
+    VALUE_PEAK,
+    WEIGHT_BOOST,
+    KeyRun,
+    Queries,
+    operand_order,
+    score_scale,
+)
 from .workspace import allocate, key_regions, query_regions
 
 QUERY_PANEL = 512  # queries scored at a time, which keeps memory linear in the length
@@ -26,14 +35,16 @@ def quantize_keys(k: Tensor, v: Tensor, mask: Tensor | None = None, *, tuning: T
     run = KeyRun._make([*tensors, len(k), None if mask is None else mask.sum(1, dtype=torch.int32)])
     tiles, tile = run.keys.shape[1:3]
 
-    def centred_tiles(x: Tensor, head: int) -> tuple[Tensor, Tensor]:
+    def centred_tiles(x: Tensor, head: int, negligible: float = 0.0) -> tuple[Tensor, Tensor]:
         x = (x if mask is None else x[mask[head // k.shape[-2]]]).float().contiguous()
         mean = x.sum(0) / max(len(x), 1)
+        if negligible and len(x):
+            mean[mean.abs() < (x.amax(0) - x.amin(0)) * negligible] = 0
         return F.pad(x - mean, (0, 0, 0, tiles * tile - len(x))).view(tiles, tile, -1), mean
 
     for head, (head_k, head_v) in enumerate(zip(_heads_of(k), _heads_of(v), strict=True)):
         keys, run.key_mean[head] = centred_tiles(head_k, head)
-        values, run.value_mean[head] = centred_tiles(head_v, head)
+        values, run.value_mean[head] = centred_tiles(head_v, head, NEGLIGIBLE_MEAN)
         run.keys[head], run.key_scale[head] = round_to_int8(_rotate(keys), (1, 2))
         run.value_scale[head] = (values.abs().amax((0, 1)) / VALUE_PEAK).clamp_min(SMALLEST_VALUE_SCALE)
         run.values[head] = (values * (1 / run.value_scale[head]))[:, operand_order(tile, tuning.value_dtype)].mT

@@ -26,6 +26,7 @@ def test_an_mlp_sees_a_panel_at_a_time_and_gives_the_same_bits(monkeypatch):
         seen.append(rows.shape[:-1].numel())
         return host_layers.int8_linear(rows, weight, None)
 
+    assert weight.codes.is_contiguous()  # as the kernels need, also for a single group
     expected = host_layers.in_row_panels(mlp, x)
     monkeypatch.setattr(host_layers, "PANEL_ROWS", 8)
     assert torch.equal(host_layers.in_row_panels(mlp, x), expected)

@@ -40,7 +40,7 @@ def test_preparing_kernels_equal_their_twins(tuning, dtype):
     for length in (1, 63, 128, 301, 4200):
         q, k, v = heads(length, dtype)
         k += 3
-        v -= 9
+        v[:, 0] -= 9
         run, expected = fused(tuning).quantize_keys(k, v), twins(tuning).quantize_keys(k, v)
         assert run.length == length
         assert_same_codes(run.keys, expected.keys)

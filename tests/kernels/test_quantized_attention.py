@@ -75,6 +75,13 @@ def test_groups_give_the_same_bits_in_the_bytes_that_were_planned(operations, tu
         assert sum(allocations[:2]) == workspace.plan(3, 3, 20, 40, 64, tuning, heads * one_head).nbytes
 
 
+@pytest.mark.parametrize("mean", [0.0, 0.003, 0.1])
+def test_the_error_does_not_grow_with_the_length(mean):
+    q, k, v = inputs(batch=1, heads=1, q_len=64, k_len=178_560, dtype=torch.float32)
+    q, k, v = (x.bfloat16() for x in (q, k, v + mean))
+    assert relative_error(quantized_attention(q, k, v), sdpa(q, k, v)) < 0.045
+
+
 def test_short_of_memory_it_takes_fewer_heads_or_says_so_before_allocating(monkeypatch, allocations):
     tensors, buffer = inputs(), workspace._buffer
     one_head = workspace.plan(1, 1, 70, 150, 64, operations_for(DEVICE).tuning, None).nbytes

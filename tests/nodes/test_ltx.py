@@ -52,7 +52,7 @@ def test_int8_errs_no_more_than_stock_int8_with_all_28_linears_a_block_on_our_ke
 
 
 def test_a_long_clip_takes_8_bit_attention(host):
-    size = {"frames": 4, "side": 32}
+    size = {"frames": 8, "side": 32}
     expected, peer = (host.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
     result = host.run(ltx_graph(INT8, **size))
     assert_within(1.35, result.latent(), peer, expected)
@@ -91,7 +91,7 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
 @needs_gpu
 @pytest.mark.parametrize("arguments", [[], ["--disable-dynamic-vram", "--novram"]], ids=["default", "no VRAM"])
 def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(host, tmp_path, arguments):
-    size = {"frames": 4, "side": 32}
+    size = {"frames": 8, "side": 32}
     expected = host.run(with_lora(host, ltx_graph(stock=True, **size))).latent()
     with Host(tmp_path, arguments) as other:
         for name in (FLOAT, INT8):
