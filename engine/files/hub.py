@@ -181,7 +181,9 @@ class _Transfer:
             status = error.response.status_code
             advice = f"Check the name and your token: {log_in}" if status in (401, 403, 404) else "Try again later"
             raise ConnectionError(f"Hugging Face answered {status} for {name} of {repo}. {advice}") from None
-        except errors.HTTPError as error:
+        except (errors.HTTPError, OSError) as error:
+            if getattr(error, "errno", None):  # the disk's, since the network's come wrapped
+                raise
             raise ConnectionError(
                 f"cannot reach Hugging Face for {name} ({type(error).__name__}). Check your connection, proxy and "
                 "HF_ENDPOINT, and try again: the download resumes where it stopped"

@@ -21,7 +21,10 @@ CONTENT = save({"a": torch.arange(6_000_000, dtype=torch.int32)})
 
 
 def aim_at(url, monkeypatch):
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+    """HF_ENDPOINT is read only at import."""
+    monkeypatch.setattr(
+        "quickdit.engine.files.hub.hf_hub_url", lambda repo, file, revision: f"{url}/{repo}/resolve/{revision}/{file}"
+    )
 
 
 @pytest.fixture
