@@ -74,7 +74,7 @@ def _model(args: argparse.Namespace) -> dict[str, Any]:
     sizes = {
         "weights": sum(memory.part_sizes(config, precision, dtype)),
         "cache": memory.prefix_bytes(config, prefix, attention, dtype, tuning_for(args.gpu)),
-        "activations": memory.activation_bytes(config, max(args.size, prefix), precision == "int8", dtype),
+        "activations": memory.activation_bytes(config, max(args.size, prefix), precision == "int8", attention, dtype),
     }
     return {"nbytes": sum(sizes.values()), "regions": [{"name": name, "nbytes": n} for name, n in sizes.items()]}
 

@@ -69,8 +69,10 @@ def generation_of(device: torch.device) -> int:
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current device, whichever device its tensors are on."""
-    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+    """Triton launches on the current device, whichever device its tensors are on. A caller's autocast would
+    round the sums that torch operations keep in fp32."""
+    current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    with current, torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield
 
 

@@ -25,6 +25,7 @@ class _NotOurs(Exception):
 
 def _key_mask(mask: Tensor, batch: int, keys: int) -> Tensor:
     """ComfyUI's masks are [Sq, Sk], [B, Sq, Sk] or [B, H, Sq, Sk], with any size but the last as 1."""
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]  # undoes `expand`
     if mask.shape[-1:] != (keys,) or mask.shape[1 if mask.ndim > 2 else 0 : -1].numel() != 1:
         raise _NotOurs("a general mask")
     mask = mask.reshape(-1, keys)

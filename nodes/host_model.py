@@ -98,7 +98,7 @@ class QuickDiTModel(_HostModel):
         longest = max(math.prod(input_shape[2:]), max(texts, default=0) + max(references, default=0))
         denoiser, prefix = self.denoiser, sum(texts) + sum(references)
         fused = denoiser.precision == "int8" and denoiser.ops.name == "fused kernels"
-        activations = memory.activation_bytes(denoiser.config, longest, fused, denoiser.dtype)
+        activations = memory.activation_bytes(denoiser.config, longest, fused, denoiser.attention, denoiser.dtype)
         return activations + memory.prefix_bytes(
             denoiser.config, prefix, denoiser.attention, denoiser.dtype, denoiser.ops.tuning
         )

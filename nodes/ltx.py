@@ -3,6 +3,7 @@
 The weights stay in ComfyUI's layers and in its format, so its LoRAs and its offloading work as ever.
 """
 
+import json
 import re
 from functools import partial
 from typing import Any
@@ -31,6 +32,8 @@ from .tally import Tally
 
 # Not the attentions' gates, which are narrow and stay float.
 _BLOCK_LINEAR = re.compile(r"transformer_blocks\.\d+\.\w+\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)")
+_WIDENED = "weights that it widened to float, as it does for a LoRA in low VRAM or another compute dtype"
+_HOST_PREFIXES = ("", "model.diffusion_model.")
 
 
 def is_ltx(checkpoint: Checkpoint) -> bool:
@@ -54,6 +57,15 @@ def _quantize_(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
         progress.update(1)
 
 
+def _strip_prefix_(prefix: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    kept = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
+    tensors.clear()
+    tensors.update(kept)
+    if listed := metadata.get("_quantization_metadata"):
+        layers = {layer.removeprefix(prefix): marker for layer, marker in json.loads(listed)["layers"].items()}
+        metadata["_quantization_metadata"] = json.dumps({"layers": layers})
+
+
 def _rotated_int8(weight: Tensor) -> RotatedInt8 | None:
     if not isinstance(weight, QuantizedTensor) or weight._layout_cls != "TensorWiseINT8Layout":
         return None
@@ -70,7 +82,7 @@ def _multiply(tally: Tally, x: Tensor, weight: Tensor, bias: Tensor | None) -> T
     if rotated and not x.requires_grad:
         tally.taken += 1
         return int8_linear(x, rotated, bias)
-    tally.passed_on["training" if rotated else "weights that it widened to float, as for a LoRA in low VRAM"] += 1
+    tally.passed_on["training" if rotated else _WIDENED] += 1
     return F.linear(x, weight, bias)
 
 
@@ -83,8 +95,12 @@ def swap_layers(model: nn.Module, precision: str, tally: Tally) -> list[str]:
     left = []
     module: Any
     for name, module in model.named_modules():
+        if _BLOCK_LINEAR.fullmatch(name) and module.weight is None:
+            raise ValueError(f"{name}.weight is missing from the model's file")
         if name.startswith("transformer_blocks.") and name.endswith((".ff", ".audio_ff")):
-            module.forward = partial(in_row_panels, module.forward)
+            # Not its own `forward`: that cycle would keep a dropped model's weights, and a host may fuse the last
+            # layer there, past our kernel.
+            module.forward = partial(in_row_panels, module.net)
         elif precision == "exact":
             if isinstance(getattr(module, "weight", None), QuantizedTensor):
                 module._forward = _multiply_in_float
@@ -98,16 +114,19 @@ def swap_layers(model: nn.Module, precision: str, tally: Tally) -> list[str]:
 
 def open_ltx(files: ModelFiles, precision: str, attention: str, **host_options: Any) -> Any:
     tensors, metadata = comfy.utils.load_torch_file(str(files.weights[0]), return_metadata=True)
-    if precision == "int8":
-        with open_checkpoint(files) as checkpoint:
+    with open_checkpoint(files) as checkpoint:
+        if precision == "int8":
             _quantize_(checkpoint, tensors)
+        if checkpoint.prefix not in _HOST_PREFIXES:
+            _strip_prefix_(checkpoint.prefix, tensors, metadata or {})
+        linears = sum(bool(_BLOCK_LINEAR.fullmatch(key.removesuffix(".weight"))) for key in checkpoint.entries)
     patcher = comfy.sd.load_diffusion_model_state_dict(tensors, metadata=metadata, **host_options)
     if patcher is None:
         raise ValueError(f"ComfyUI does not recognize {files.name}. If it is a new LTX model, update ComfyUI")
     tally = Tally("INT8 linears")
     if left := swap_layers(patcher.model.diffusion_model, precision, tally):
         warn(f"QuickDiT leaves these layers of {files.name} to ComfyUI, as they are not INT8 ConvRot: {some(left)}")
-    if precision == "int8":
+    if precision == "int8" and len(left) < linears:
         tally.watch(patcher)
     if attention == "8bit":
         override_attention(patcher)

@@ -29,8 +29,9 @@ def prefix_bytes(config: Config, tokens: int, attention: str, dtype: torch.dtype
     return config.blocks * 2 * tokens * config.width * dtype.itemsize
 
 
-def activation_bytes(config: Config, tokens: int, fused: bool, dtype: torch.dtype) -> int:
-    """An upper estimate for a step or a prefill. `fused` is for INT8 on the kernels."""
+def activation_bytes(config: Config, tokens: int, fused: bool, attention: str, dtype: torch.dtype) -> int:
+    """An upper estimate for a step or a prefill, whichever has more `tokens`. `fused` is for INT8 on the kernels."""
     if fused:
-        return tokens * max(8 * config.width, 2 * config.width + 2 * config.hidden) * dtype.itemsize
+        attending = (8 if attention == "8bit" else 11) * config.width  # exact attention joins prefix and target
+        return tokens * max(attending, 2 * config.width + 2 * config.hidden) * dtype.itemsize
     return tokens * (8 * config.width + 4 * config.hidden) * 4

@@ -21,12 +21,12 @@ def quantized_attention(
     *,
     key_mask: Tensor | None = None,
     scale: float | None = None,
-    budget: int | None = None,
+    budget: float | None = None,
 ) -> Tensor:
     """softmax(q k^T * scale) v, with q and k in INT8 and v in FP8 (fp16 before RTX 40). It has no backward pass.
 
     q: [B, H, Sq, D], with D 64 or 128. k and v: [B, H, Sk, D]. They are read in place, at any strides but the last,
-        so [B, S, H * D] needs only a view. The result is laid out as q is.
+        so [B, S, H * D] needs only a view. The result's memory is in q's order of those two.
     key_mask: bool [B or 1, Sk], true where a key counts. A row with no such key gives zeros.
     scale: by default 1 / sqrt(D).
     budget: the most bytes of workspace. By default what the GPU has free. The result does not depend on it.
@@ -61,7 +61,7 @@ def attend_in_groups(
     v: Tensor,
     key_mask: Tensor | None,
     scale: float | None,
-    budget: int | None,
+    budget: float | None,
     tokens_first: bool,
 ) -> Tensor:
     """With `tokens_first`, the result's memory is [B, S, H, D]."""

@@ -86,7 +86,7 @@ def allocate(regions: Sequence[Region], device: torch.device) -> list[Tensor]:
 
 
 def plan(
-    batch: int, heads: int, q_len: int, k_len: int, head_dim: int, tuning: Tuning, budget: int | None
+    batch: int, heads: int, q_len: int, k_len: int, head_dim: int, tuning: Tuning, budget: float | None
 ) -> Workspace:
     """A group is some whole batch rows, or some heads of one."""
     if head_dim not in HEAD_DIMS:
@@ -94,6 +94,8 @@ def plan(
     for name, size in {"batch": batch, "heads": heads, "q_len": q_len, "k_len": k_len}.items():
         if not 0 < size <= LONGEST:
             raise ValueError(f"{name} must be from 1 to {LONGEST:,}, not {size:,}")
+    if budget is not None and not budget >= 0:  # so NaN too
+        raise ValueError(f"budget must be a number of bytes, not {budget}")
 
     def regions(group: int) -> tuple[Region, ...]:
         keys = key_regions(group, k_len, head_dim, tuning)
@@ -102,8 +104,8 @@ def plan(
     most = min(MOST_HEADS_A_LAUNCH, MOST_ROWS_A_LAUNCH // (max(q_len, k_len) + tuning.attention.keys), batch * heads)
     if budget is not None and size_of(regions(most)) > budget:
         if (one_head := size_of(regions(1))) > budget:
-            raise torch.OutOfMemoryError(f"attention needs {one_head:,} bytes for one head, and has {budget:,}")
-        most = budget // one_head
+            raise torch.OutOfMemoryError(f"attention needs {one_head:,} bytes for one head, and has {int(budget):,}")
+        most = int(budget) // one_head
     if most >= heads:
         groups = -(-batch // (most // heads))
         group = -(-batch // groups) * heads  # even groups, since a small last one would leave the GPU half idle
@@ -114,7 +116,7 @@ def plan(
 
 
 def attention_workspace(
-    batch: int, heads: int, q_len: int, k_len: int, head_dim: int, *, budget: int | None = None, generation: int = 90
+    batch: int, heads: int, q_len: int, k_len: int, head_dim: int, *, budget: float | None = None, generation: int = 90
 ) -> Workspace:
     """What `quantized_attention` allocates besides its output. It needs no GPU.
 
@@ -125,4 +127,4 @@ def attention_workspace(
         raise ValueError(f"generation must be a compute capability of {OLDEST_GENERATION} or more, not {generation}")
     # As Python's, since NumPy's would wrap.
     batch, heads, q_len, k_len, head_dim = map(operator.index, (batch, heads, q_len, k_len, head_dim))
-    return plan(batch, heads, q_len, k_len, head_dim, tuning_for(generation), None if budget is None else int(budget))
+    return plan(batch, heads, q_len, k_len, head_dim, tuning_for(generation), budget)

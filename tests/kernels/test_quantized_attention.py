@@ -1,13 +1,15 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
+from quickdit.bench.measure import GIB, vram_cap
 from quickdit.bench.workloads import relative_error
 from quickdit.kernels import attention_workspace, quantized_attention
 from quickdit.kernels.attention import workspace
 from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.operations import fused, operations_for, twins
-from quickdit.tests.support.devices import DEVICE, every_tuning, randn
+from quickdit.tests.support.devices import DEVICE, every_tuning, needs_gpu, randn
 
 both = pytest.mark.parametrize("operations", [fused, twins])
 
@@ -99,6 +101,24 @@ def test_short_of_memory_it_takes_fewer_heads_or_says_so_before_allocating(monke
     assert torch.equal(quantized_attention(*tensors), expected)
 
 
+@needs_gpu
+def test_under_a_cap_it_plans_groups_that_fit_without_trying_larger_ones(allocations):
+    tensors = inputs(batch=1, heads=32, q_len=9, k_len=40_000, head_dim=128)
+    expected, whole = quantized_attention(*tensors), sum(allocations)
+    allocations.clear()
+    with vram_cap((torch.cuda.memory_allocated() + whole // 2) / GIB):
+        assert torch.equal(quantized_attention(*tensors), expected)
+    assert max(allocations) <= whole // 2
+
+
+@pytest.mark.parametrize("budget", [1e5, np.float32(1e5), np.int32(100_000), float("inf")], ids=repr)
+def test_a_budget_may_be_any_kind_of_number(budget):
+    tensors, planned = inputs(), attention_workspace(2, 3, 70, 150, 64, budget=budget)
+    assert type(planned.nbytes) is int
+    assert planned.heads_per_group == (6 if budget > 1e5 else 2)  # a head takes 39,424 bytes
+    assert torch.equal(quantized_attention(*tensors, budget=budget), quantized_attention(*tensors))
+
+
 def test_the_public_function_keeps_qs_layout_and_matches_its_plan(allocations):
     q, k, v = (x.cpu() for x in inputs(head_dim=128))
     out = quantized_attention(q, k, v + 5)
@@ -120,6 +140,7 @@ def test_the_public_function_keeps_qs_layout_and_matches_its_plan(allocations):
         (lambda q, k, v: (q.requires_grad_(), k, v, {}), "no backward pass"),
         (lambda q, k, v: (q, k, v, {"key_mask": torch.zeros(2, 150)}), r"key_mask must be bool \[2, 150\]"),
         (lambda q, k, v: (q, k, v, {"scale": -1}), "scale must be positive"),
+        (lambda q, k, v: (q, k, v, {"budget": float("nan")}), "budget must be a number of bytes"),
     ],
 )
 def test_a_wrong_input_is_named(change, message):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from quickdit.bench.workloads import relative_error
+from quickdit.tests.support.devices import needs_gpu
 from quickdit.tests.support.ltx_jobs import ltx_graph
 from quickdit.tests.support.small_jobs import described, graph
 from quickdit.tests.support.workflows import node, through
@@ -31,6 +32,8 @@ def attend(host, call):
         {"skip_output_reshape": True, "mask": "bool"},
         {"mask": "additive"},
         {"mask": "shared"},
+        {"mask": "expanded"},
+        pytest.param({"queries": 200_000}, marks=needs_gpu),  # so large that it asks what memory is free
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 """A tiny audio-and-video LTX model through our loader, against ComfyUI's own."""
 
+import json
 import re
 
 import pytest
@@ -12,7 +13,7 @@ from quickdit.tests.support.devices import needs_gpu
 from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.host import Host
 from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph
-from quickdit.tests.support.workflows import through
+from quickdit.tests.support.workflows import node, through
 
 pytestmark = pytest.mark.usefixtures("ltx_files")
 AUDIO = 8 * 20 * 16  # the last values of a flattened latent
@@ -25,6 +26,12 @@ def errors(result, expected):
 def assert_within(bound, result, peer, expected):
     for ours, theirs in zip(errors(result, expected), errors(peer, expected), strict=True):
         assert 0 < ours <= bound * theirs < 0.1
+
+
+def resaved(host, source, name, change, **metadata):
+    with safe_open(host.models / source, "pt") as file:
+        save_file(change(load_file(host.models / source)), host.models / name, file.metadata() | metadata)
+    return ltx_graph(name)
 
 
 def with_lora(host, graph):
@@ -86,6 +93,40 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
     result = host.run(ltx_graph("ltx-mixed.safetensors"))
     assert f"as they are not INT8 ConvRot: {layer}" in result.warnings[0]
     assert relative_error(result.latent(), host.run(ltx_graph(stock=True)).latent()) < 0.05
+
+
+def test_mlps_run_in_panels_of_rows(host):
+    result = host.run(through(ltx_graph(INT8), "StandInPanelRows", rows=20))
+    # 48 video rows are three panels, so two more calls of two linears, in two blocks and two steps.
+    assert f"took {(28 + 2 * 2) * 2 * 2} calls" in result.texts["sampler"]
+    assert relative_error(result.latent(), host.run(ltx_graph(INT8)).latent()) < 1e-3
+
+
+def test_a_dropped_model_frees_its_weights_at_once(host):
+    job = {"model": ltx_graph(INT8)["model"], "drop": node("StandInDropCopy", model=["model", 0])}
+    assert re.search(r"(\d+) layers outlive", host.run(job).log)[1] == "0"
+
+
+@pytest.mark.parametrize("source, prefix", [(FLOAT, "diffusion_model."), (INT8, "transformer.")])
+def test_any_key_prefix_gives_the_same_clip(host, source, prefix):
+    tensors = {prefix + k.removeprefix("model.diffusion_model."): x for k, x in load_file(host.models / source).items()}
+    markers = [key for key in tensors if key.endswith(".comfy_quant")]
+    layers = {key.removesuffix(".comfy_quant"): json.loads(bytes(tensors.pop(key).tolist())) for key in markers}
+    listed = {"_quantization_metadata": json.dumps({"layers": layers})} if layers else {}
+    job = resaved(host, source, f"{prefix}safetensors", lambda _: tensors, **listed)
+    assert torch.equal(host.run(job).latent(), host.run(ltx_graph(source)).latent())
+
+
+def test_a_missing_layer_is_named_and_an_fp8_file_gets_one_notice(host):
+    key = "transformer_blocks.1.attn1.to_v.weight"
+    job = resaved(host, FLOAT, "ltx-cut.safetensors", lambda tensors: {k: x for k, x in tensors.items() if k != key})
+    assert f"{key} is missing" in host.run(job).error
+    fp8 = resaved(
+        host, FLOAT, "ltx-fp8.safetensors", lambda tensors: {k: x.to(torch.float8_e4m3fn) for k, x in tensors.items()}
+    )
+    notices = " ".join(host.run(fp8).shown)
+    assert "not INT8 ConvRot" in notices
+    assert "INT8 linears" not in notices
 
 
 @needs_gpu

@@ -18,6 +18,7 @@ def _mask(kind, device):
     return {
         "bool": keep[:, None],
         "additive": additive[:, None, None],
+        "expanded": keep[:, None, None].expand(-1, HEADS, QUERIES, -1),
         "shared": additive[:1],
         "soft": (keep.float() - 1)[:, None, None],
         "nothing kept": torch.zeros_like(keep)[:, None],

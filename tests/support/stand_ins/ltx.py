@@ -1,7 +1,12 @@
 """A tiny audio-and-video LTX model, built by ComfyUI's own class, and inputs for it."""
 
+import gc
 import json
+import logging
+import sys
+import weakref
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 from comfy.ldm.lightricks.av_model import LTXAVModel
@@ -63,3 +68,28 @@ def StandInOffload(model):
     model = model.clone()
     model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, offloaded)
     return model
+
+
+@node("MODEL", model="MODEL", rows="INT")
+def StandInPanelRows(model, rows):
+    def in_small_panels(sample, *args, **kwargs):
+        (host_layers,) = [module for name, module in list(sys.modules.items()) if name.endswith(".host_layers")]
+        with patch.object(host_layers, "PANEL_ROWS", rows):
+            return sample(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, in_small_panels)
+    return model
+
+
+@node("STRING", model="MODEL")
+def StandInDropCopy(model):
+    """Opens the model again, and counts its layers that only the garbage collector could free."""
+    opener, arguments = model.cached_patcher_init
+    gc.disable()
+    try:
+        layers = weakref.WeakSet(opener(*arguments).model.diffusion_model.transformer_blocks.modules())
+        logging.info("%d layers outlive the model", len(layers))
+    finally:
+        gc.enable()
+    return ""
