@@ -20,6 +20,11 @@ COUNT, STRIDE = 5, 2**30 + 2**16  # the stride fits 32 bits; twice and four time
 MARGIN = 2**32  # bytes before the start, where an offset that has wrapped reads zeros instead of crashing
 MAP_NORESERVE = 0x4000
 
+pytestmark = pytest.mark.skipif(
+    DEVICE.type == "cuda" and torch.cuda.get_device_properties(DEVICE).total_memory < 36e9,
+    reason="on a GPU the pages are real, and take 31 GB",
+)
+
 
 def untouched(nbytes, device=DEVICE):
     if device.type == "cuda":
