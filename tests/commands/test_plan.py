@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from quickdit.cli import main
-from quickdit.engine.loading import load_denoiser
-from quickdit.engine.model import Model
+from quickdit.engine import load
 from quickdit.tests.support.oracle import CONTEXT_DIM
 
 
@@ -33,7 +32,7 @@ def test_the_published_model_weighs_what_its_files_do(capsys):
 
 
 def test_a_files_cache_is_what_prefill_keeps(capsys, checkpoint):
-    model = Model(load_denoiser(checkpoint, device="cpu"))
+    model = load(checkpoint, device="cpu")
     (row,) = model.prefill(torch.ones(1, 9, CONTEXT_DIM), (2, 2), [torch.ones(1, 64, 12, 12)])._rows
     sizes = plan(
         capsys, "model", checkpoint, "--size", 32, "--references", 1, "--reference-size", 192, "--text-tokens", 9

@@ -4,7 +4,6 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
@@ -73,13 +72,12 @@ def test_no_text_and_one_reference_for_a_whole_batch(denoiser):
     assert torch.equal(model.step(shared, latent, sigma), model.step(repeated, latent, sigma))
 
 
-def test_activations_beyond_fp16_stay_finite_and_right(checkpoint, tmp_path):
-    weights = load_file(checkpoint)
+def test_activations_beyond_fp16_stay_finite_and_right(weights, saved):
     for key in weights:
         if key.endswith(("img_in.weight", "to_v.weight", "proj.weight")):
             weights[key] *= 2.0**17
-    save_file(weights, tmp_path / "loud.safetensors")
-    int8, exact = (run(load(tmp_path / "loud.safetensors", p, device=DEVICE), *job()) for p in ("int8", "exact"))
+    path = saved(weights)
+    int8, exact = (run(load(path, p, device=DEVICE), *job()) for p in ("int8", "exact"))
     assert relative_error(int8, exact) < 0.05
 
 

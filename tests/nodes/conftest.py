@@ -2,8 +2,7 @@ import os
 import shutil
 
 import pytest
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.tests.support import ltx_jobs
@@ -58,5 +57,4 @@ def ltx_files(host):
     path = host.models / ltx_jobs.FLOAT
     assert host.run({"write": node("StandInWriteLtx", path=str(path))}).error is None
     weights = {f"model.diffusion_model.{key}": x for key, x in quantized_by_kitchen(load_file(path)).items()}
-    with safe_open(path, "pt") as file:
-        save_file(weights, host.models / ltx_jobs.INT8, file.metadata())
+    ltx_jobs.save_ltx(host, ltx_jobs.INT8, weights)

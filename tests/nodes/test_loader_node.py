@@ -1,4 +1,3 @@
-import hashlib
 import re
 
 import psutil
@@ -9,6 +8,7 @@ from safetensors.torch import load_file, save_file
 from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
 from quickdit.tests.support import workflows
+from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.oracle import fuse_mlp
 from quickdit.tests.support.small_jobs import EDIT, graph, loading, patched, sampled_by_diffusers, unload
 
@@ -33,7 +33,7 @@ def test_the_ksampler_gets_what_diffusers_computes(host, oracle, options):
 def test_a_stock_int8_file_in_a_folder_with_a_windows_name_and_a_pin(host, oracle, checkpoint):
     (path := host.models / "qwen" / "int8.safetensors").parent.mkdir()
     save_file(quantized_by_kitchen(fuse_mlp(load_file(checkpoint))), path)
-    pin = hashlib.sha256(path.read_bytes()).hexdigest().upper()
+    pin = sha256(path.read_bytes()).upper()
     result = host.run(graph("qwen\\int8.safetensors", sha256=pin, **EDIT))
     assert relative_error(result.latent(), sampled_by_diffusers(oracle, **EDIT)) < 0.04
     assert ("model", path.stat().st_size, path.stat().st_size) in result.progress  # hashing

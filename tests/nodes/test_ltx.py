@@ -5,14 +5,13 @@ import re
 
 import pytest
 import torch
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from quickdit.bench.workloads import relative_error
 from quickdit.tests.support.devices import needs_gpu
 from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.host import Host
-from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph
+from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx
 from quickdit.tests.support.workflows import node, through
 
 pytestmark = pytest.mark.usefixtures("ltx_files")
@@ -26,12 +25,6 @@ def errors(result, expected):
 def assert_within(bound, result, peer, expected):
     for ours, theirs in zip(errors(result, expected), errors(peer, expected), strict=True):
         assert 0 < ours <= bound * theirs < 0.1
-
-
-def resaved(host, source, name, change, **metadata):
-    with safe_open(host.models / source, "pt") as file:
-        save_file(change(load_file(host.models / source)), host.models / name, file.metadata() | metadata)
-    return ltx_graph(name)
 
 
 def with_lora(host, graph):
@@ -88,9 +81,7 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
     layer = "transformer_blocks.0.ff.net.2"
     mixed = {key: x for key, x in load_file(host.models / INT8).items() if f"{layer}.bias" in key or layer not in key}
     mixed[f"model.diffusion_model.{layer}.weight"] = load_file(host.models / FLOAT)[f"{layer}.weight"]
-    with safe_open(host.models / INT8, "pt") as file:
-        save_file(mixed, host.models / "ltx-mixed.safetensors", file.metadata())
-    result = host.run(ltx_graph("ltx-mixed.safetensors"))
+    result = host.run(ltx_graph(save_ltx(host, "ltx-mixed.safetensors", mixed)))
     assert f"as they are not INT8 ConvRot: {layer}" in result.warnings[0]
     assert relative_error(result.latent(), host.run(ltx_graph(stock=True)).latent()) < 0.05
 
@@ -113,17 +104,15 @@ def test_any_key_prefix_gives_the_same_clip(host, source, prefix):
     markers = [key for key in tensors if key.endswith(".comfy_quant")]
     layers = {key.removesuffix(".comfy_quant"): json.loads(bytes(tensors.pop(key).tolist())) for key in markers}
     listed = {"_quantization_metadata": json.dumps({"layers": layers})} if layers else {}
-    job = resaved(host, source, f"{prefix}safetensors", lambda _: tensors, **listed)
+    job = ltx_graph(save_ltx(host, f"{prefix}safetensors", tensors, **listed))
     assert torch.equal(host.run(job).latent(), host.run(ltx_graph(source)).latent())
 
 
 def test_a_missing_layer_is_named_and_an_fp8_file_gets_one_notice(host):
-    key = "transformer_blocks.1.attn1.to_v.weight"
-    job = resaved(host, FLOAT, "ltx-cut.safetensors", lambda tensors: {k: x for k, x in tensors.items() if k != key})
+    key, tensors = "transformer_blocks.1.attn1.to_v.weight", load_file(host.models / FLOAT)
+    job = ltx_graph(save_ltx(host, "ltx-cut.safetensors", {k: x for k, x in tensors.items() if k != key}))
     assert f"{key} is missing" in host.run(job).error
-    fp8 = resaved(
-        host, FLOAT, "ltx-fp8.safetensors", lambda tensors: {k: x.to(torch.float8_e4m3fn) for k, x in tensors.items()}
-    )
+    fp8 = ltx_graph(save_ltx(host, "ltx-fp8.safetensors", {k: x.to(torch.float8_e4m3fn) for k, x in tensors.items()}))
     notices = " ".join(host.run(fp8).shown)
     assert "not INT8 ConvRot" in notices
     assert "INT8 linears" not in notices

@@ -4,8 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quickdit.tests.support import workflows
-from quickdit.tests.support.oracle import CONTEXT_DIM
+from quickdit.tests.support import small_jobs
 from quickdit.tests.support.workflows import node, through
 
 LAYER = "transformer_blocks.1.attn.to_out.0"
@@ -13,7 +12,7 @@ LORA = {"lora_name": "lora.safetensors", "strength_model": 1.0}
 
 
 def graph():
-    return workflows.sample_file("small.safetensors", CONTEXT_DIM, steps=1)
+    return small_jobs.graph(steps=1)
 
 
 def with_hook_lora():
@@ -48,11 +47,11 @@ ROUTES = {
     ),
     "merging models": merged,
     "torch.compile": lambda: through(graph(), "TorchCompileModel", backend="inductor"),
-    "model patches (post_input)": lambda: through(graph(), "StandInPatch", kind="post_input"),
-    "block replacements (dit)": lambda: through(graph(), "StandInPatch", kind="block replacement"),
-    "attention overrides": lambda: through(graph(), "StandInPatch", kind="attention override"),
-    "object patches": lambda: through(graph(), "StandInPatch", kind="object patch"),
-    "weight wrappers": lambda: through(graph(), "StandInPatch", kind="weight wrapper"),
+    "model patches (post_input)": lambda: small_jobs.patched("post_input", steps=1),
+    "block replacements (dit)": lambda: small_jobs.patched("block replacement", steps=1),
+    "attention overrides": lambda: small_jobs.patched("attention override", steps=1),
+    "object patches": lambda: small_jobs.patched("object patch", steps=1),
+    "weight wrappers": lambda: small_jobs.patched("weight wrapper", steps=1),
 }
 
 
@@ -69,6 +68,6 @@ def test_refused_by_name(host, name):
 
 
 def test_a_patch_outside_the_denoiser_is_honoured(host):
-    plain = workflows.sample_file("small.safetensors", CONTEXT_DIM)
+    plain = small_jobs.graph()
     shifted = through(plain, "ModelSamplingAuraFlow", shift=5.0)
     assert not torch.equal(host.run(shifted).latent(), host.run(plain).latent())

@@ -1,5 +1,8 @@
 """Jobs on the tiny LTX model."""
 
+from safetensors import safe_open
+from safetensors.torch import save_file
+
 from quickdit.tests.support import workflows
 from quickdit.tests.support.workflows import node
 
@@ -14,3 +17,10 @@ def ltx_graph(name=FLOAT, stock=False, frames=3, side=4, **loader):
         "flat": node("StandInFlatten", samples=["sampler", 0]),
         "save": node("SaveLatent", samples=["flat", 0], filename_prefix="ltx"),
     }
+
+
+def save_ltx(host, name, tensors, **metadata):
+    """With the float file's config, which ComfyUI builds the model from."""
+    with safe_open(host.models / FLOAT, "pt") as file:
+        save_file(tensors, host.models / name, file.metadata() | metadata)
+    return name

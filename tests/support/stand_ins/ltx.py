@@ -3,7 +3,6 @@
 import gc
 import json
 import logging
-import sys
 import weakref
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -14,6 +13,7 @@ from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
 from safetensors.torch import save_file
 
+from .plugin import our_module
 from .registry import node
 
 CONFIG = {
@@ -73,8 +73,7 @@ def StandInOffload(model):
 @node("MODEL", model="MODEL", rows="INT")
 def StandInPanelRows(model, rows):
     def in_small_panels(sample, *args, **kwargs):
-        (host_layers,) = [module for name, module in list(sys.modules.items()) if name.endswith(".host_layers")]
-        with patch.object(host_layers, "PANEL_ROWS", rows):
+        with patch.object(our_module("engine.host_layers"), "PANEL_ROWS", rows):
             return sample(*args, **kwargs)
 
     model = model.clone()

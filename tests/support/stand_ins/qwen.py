@@ -12,6 +12,7 @@ import comfy.model_management
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from .plugin import our_module
 from .registry import node
 
 
@@ -40,18 +41,13 @@ def StandInMachine(has_latent_format, launch_problem):
     comfy.latent_formats.QwenImage21 = LatentFormat
     if not has_latent_format:
         del comfy.latent_formats.QwenImage21
-    _ours("nodes.opening").launch_problem = lambda device: launch_problem or None
+    our_module("nodes.opening").launch_problem = lambda device: launch_problem or None
     return ""
-
-
-def _ours(module):
-    loader = sys.modules["nodes"].NODE_CLASS_MAPPINGS["QuickDiTLoader"].__module__
-    return sys.modules[loader.removesuffix("nodes.loader") + module]
 
 
 @node("STRING", path="STRING")
 def StandInCatalog(path):
-    catalog = _ours("engine.files.catalog")
+    catalog = our_module("engine.files.catalog")
     catalog.DATA = Path(path) if path else Path(catalog.__file__).with_name("catalog.json")
     catalog._data.cache_clear()
     return ""
