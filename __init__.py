@@ -1,5 +1,7 @@
 """QuickDiT: Qwen-Image-2.1 on fused INT8 kernels, for ComfyUI."""
 
+WEB_DIRECTORY = "web"  # the editor reads each node's help from docs/<node id>.md in it
+
 
 async def comfy_entrypoint() -> object:
     """Called by ComfyUI. The import is late so that the engine and the command line work without it."""

@@ -2,90 +2,109 @@
 
 import argparse
 import json
-import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from datetime import date
-from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
+from ..cli import tolerate_narrow_encodings
+from ..engine.doctor.findings import machine
 from ..engine.qwen_image21.config import Config
-from ..kernels.operations import launch_problem
-from . import attention, qwen
+from ..kernels.gpu import resolve_device
+from . import attention, precisions, qwen
+from .edit_again import edit_again
 from .in_comfyui import whole_jobs
-from .measure import Row, in_fresh_process
+from .measure import Row, in_fresh_process, markdown
+from .pictures import compare
 from .random_weights import quantized_by_kitchen, random_weights, write
-from .stock import require_cuda_backend
+from .soak import soak
+from .stock import require_both_sides_kernels
+from .workloads import WORKLOADS
 
-PARTS = ("attention", "ltx", "qwen")
-
-
-def _machine() -> Row:
-    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    return {
-        "date": date.today().isoformat(),
-        "gpu": torch.cuda.get_device_name(),
-        "driver": subprocess.check_output(query, text=True).split()[0],
-        "torch": torch.__version__,
-        "cudnn": torch.backends.cudnn.version(),
-        **{package: version(package) for package in ("triton", "comfy-kitchen")},
-    }
+ON_GPU = ("attention", "ltx", "speed", "errors", "precisions", "cards", "small-cards", "start", "comfyui", "soak")
+ON_CPU = ("accuracy", "pictures", "cpu")
+Tables = Iterator[tuple[str, list[Row]]]
 
 
-def markdown(rows: list[Row]) -> str:
-    def cell(value: object) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _qwen(config: Config, device: torch.device, scratch: Path) -> Iterator[tuple[str, list[Row]]]:
-    bf16_path, int8_path = scratch / "bf16.safetensors", scratch / "int8_convrot.safetensors"
-    for weights in ("outlier", "plain"):
+def _side_by_side(
+    parts: Sequence[str], config: Config, device: torch.device, bf16_path: Path, int8_path: Path
+) -> Tables:
+    """It leaves the plain weights in both files."""
+    for weights in ["outlier"] * ("errors" in parts) + ["plain"]:
         bf16 = random_weights(config, weights == "outlier", device)
         int8 = quantized_by_kitchen(bf16)
-        field = qwen.contenders(config, bf16, int8, write(bf16, bf16_path))
-        yield f"error on {weights} weights", qwen.errors(config, field, bf16_path, device)
+        write(bf16, bf16_path)
+        if {"speed", "errors", "precisions"} & set(parts):
+            field = qwen.contenders(config, bf16, int8, bf16_path)
+            if "errors" in parts:
+                yield f"error on {weights} weights", qwen.errors(config, field, bf16_path, device)
+            if weights == "plain" and "speed" in parts:
+                yield "speed", qwen.speed(config, field, device)
+                yield (
+                    "an edit, queued again",
+                    edit_again(config, field[qwen.PEER].model, bf16_path, WORKLOADS[1], device),
+                )
+            if weights == "plain" and "precisions" in parts:
+                yield "precisions", precisions.beside_stock(config, field[qwen.PEER], bf16_path, device)
+            del field
         if weights == "plain":
-            yield "speed", qwen.speed(config, field, device)
             write(int8, int8_path)
-        del bf16, int8, field
-    yield "cold start", qwen.cold_starts(bf16_path, int8_path)
-    yield "in ComfyUI", whole_jobs(config, bf16_path, int8_path)
-    yield "on the CPU", qwen.on_cpu(bf16_path, int8_path)
+        del bf16, int8
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
 
 
-def measurements(parts: Sequence[str], device: torch.device, scratch: Path) -> Iterator[tuple[str, list[Row]]]:
-    yield "machine", [_machine()]
+def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid: Path | None) -> Tables:
+    config, paths = Config(), (scratch / "bf16.safetensors", scratch / "int8_convrot.safetensors")
+    yield (
+        "machine" if device.type == "cuda" else "machine without a GPU",
+        [{"date": str(date.today()), **machine(device)}],
+    )
     if "attention" in parts:
         yield "attention's speed", attention.speed(device)
         yield "attention's error", attention.errors(device)
         yield "attention's memory", attention.memory(device)
-    if "ltx" in parts:
         torch.cuda.empty_cache()
+    if "ltx" in parts:
         yield from in_fresh_process("ltx").items()
-    if "qwen" in parts:
-        yield from _qwen(Config(), device, scratch)
+    if "accuracy" in parts:
+        from .accuracy import on_gpt2  # transformers is slow to import
+
+        yield "error on GPT-2", on_gpt2()
+    if "pictures" in parts:
+        yield "the demo's pictures", compare(grid)
+    if set(parts) - {"attention", "ltx", "accuracy", "pictures"}:
+        yield from _side_by_side(parts, config, device, *paths)
+    if "cards" in parts:
+        yield from precisions.on_other_cards(paths[0])
+    if "small-cards" in parts:
+        yield from in_fresh_process("small_cards", *paths).items()
+    if "soak" in parts:
+        yield from soak(config, paths[1])
+    if "start" in parts:
+        yield "cold start", qwen.cold_starts(*paths)
+    if "comfyui" in parts:
+        yield "in ComfyUI", whole_jobs(config, *paths)
+    if "cpu" in parts:
+        yield "on the CPU", qwen.on_cpu(*paths)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
+    parts = ON_GPU + ON_CPU
     parser.add_argument("--scratch", type=Path, help="a folder with room for 29 GB of checkpoints")
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--json", type=Path, help="also save the results here")
-    args = parser.parse_args()
-    if not torch.cuda.is_available():
-        raise SystemExit("The benchmark needs an NVIDIA GPU with 80 GB, as it holds the model in four precisions.")
-    device = torch.device("cuda", torch.cuda.current_device())
-    if problem := launch_problem(device):
-        raise SystemExit(f"The fused kernels cannot run: {problem}")
-    require_cuda_backend()
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts, help=f"{', '.join(ON_CPU)} need no GPU")
+    parser.add_argument("--json", type=Path, help="also save the results here, beside any other tables that it has")
+    parser.add_argument("--grid", type=Path, help="save the demo model's pictures here")
+    tolerate_narrow_encodings()
+    args, device = parser.parse_args(), resolve_device(None)
+    if set(args.only) & set(ON_GPU):
+        require_both_sides_kernels(device)
+    results = json.loads(args.json.read_text(encoding="utf-8")) if args.json and args.json.exists() else {}
     with tempfile.TemporaryDirectory(dir=args.scratch) as scratch, torch.inference_mode():
-        results = {}
-        for title, rows in measurements(args.only, device, Path(scratch).resolve()):
+        for title, rows in measurements(args.only, device, Path(scratch).resolve(), args.grid):
             results[title] = rows
             print(f"\n## {title}\n\n{markdown(rows)}", flush=True)
             if args.json:

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,22 +13,26 @@ from safetensors.torch import load_file
 from ..engine import load
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files
+from ..engine.paths import Choices, proven_path
 from ..engine.qwen_image21.config import read_config
-from .measure import GIB, peak_ram_gib
+from ..kernels.operations import operations_for
+from .measure import GIB, peak_ram_gib, timed_ms
 from .workloads import WORKLOADS, Job
 
 
 def main(contender: str, path: Path) -> None:
-    device = torch.device("cuda")
+    device = torch.device("cuda", 0)
     with open_checkpoint(find_files(path)) as checkpoint:
         config = read_config(checkpoint)
     job = Job(WORKLOADS[0], config, device)
-    start = time.perf_counter()
+    start, check_s = time.perf_counter(), None
     if contender == "stock":
         from .stock import Stock
 
         model: Any = Stock(config, load_file(path, device="cuda"))
     else:
+        ops = operations_for(device)  # imports Triton, and tries one launch
+        check_s = timed_ms(partial(proven_path, Choices(), None, ops, device, torch.bfloat16, config.uses)) / 1e3
         model = load(path)
     torch.cuda.synchronize()
     loaded = time.perf_counter()
@@ -35,6 +40,7 @@ def main(contender: str, path: Path) -> None:
     torch.cuda.synchronize()
     result = {
         "load_s": loaded - start,
+        "of_which_self_check_s": check_s,
         "first_step_s": time.perf_counter() - loaded,
         "peak_vram_gib": torch.cuda.max_memory_reserved() / GIB,
         "free_vram_gib": torch.cuda.mem_get_info()[0] / GIB,

@@ -20,12 +20,29 @@ ROUNDS, ROUND_SECONDS = 2, 1.5
 Row = dict[str, Any]
 
 
+def markdown(rows: list[Row]) -> str:
+    def cell(value: object) -> str:
+        return f"{value:.4g}" if isinstance(value, float) else str(value)
+
+    lines = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _wait_for_gpu() -> None:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+
+
 def timed_ms(work: Callable[[], object]) -> float:
-    torch.cuda.synchronize()
+    _wait_for_gpu()
     start = time.perf_counter()
     work()
-    torch.cuda.synchronize()
+    _wait_for_gpu()
     return (time.perf_counter() - start) * 1e3
+
+
+def median_ms(work: Callable[[], object], runs: int = 3) -> float:
+    return statistics.median(timed_ms(work) for _ in range(runs))
 
 
 def _sustained_ms(work: Callable[[], object], seconds: float) -> list[float]:

@@ -14,7 +14,7 @@ from .measure import peak_ram_gib
 def main(task: str, path: Path) -> None:
     start = time.perf_counter()
     if task == "convert":
-        convert(find_files(path), converted := path.with_name("converted.safetensors"))
+        convert(find_files(path), converted := path.with_name("converted.safetensors"), "int8")
         converted.unlink()
     else:
         load(path, device="cpu")

@@ -1,6 +1,5 @@
 """Qwen-Image-2.1 at full size: error, speed and cold start."""
 
-import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from ..engine.loading import load_denoiser
 from ..engine.model import Model
 from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.denoiser import Denoiser
-from .measure import GIB, Row, in_fresh_process, race_ms, timed_ms, with_peak
+from .measure import GIB, Row, in_fresh_process, median_ms, race_ms, with_peak
 from .stock import Stock
 from .workloads import WORKLOADS, Job, relative_error
 
@@ -30,7 +29,7 @@ class Contender(NamedTuple):
 def contenders(config: Config, bf16: dict[str, Tensor], int8: dict[str, Tensor], path: Path) -> dict[str, Contender]:
     """Stock on the weights given, and QuickDiT on the bf16 file at `path`, which it quantizes itself."""
     ours = load_denoiser(path, "int8", "8bit", dtype=torch.bfloat16)
-    with_exact_attention = Denoiser(config, ours.weights, "int8", "exact", ours.dtype)
+    with_exact_attention = Denoiser(config, ours.weights, ours.ops, ours.path._replace(attention="exact"), ours.dtype)
     bf16_bytes, int8_bytes = (sum(tensor.nbytes for tensor in weights.values()) for weights in (bf16, int8))
     return {
         "stock bf16": Contender(Stock(config, bf16), bf16_bytes),
@@ -49,7 +48,7 @@ def speed(config: Config, field: dict[str, Contender], device: torch.device) -> 
             job.run(model)  # compiles, and builds cuDNN's plans
             results[name] = {
                 "peak_gib": (weight_bytes + with_peak(partial(job.run, model))[1]) / GIB,
-                "prefill_ms": statistics.median(timed_ms(partial(job.prefill, model)) for _ in range(3)),
+                "prefill_ms": median_ms(partial(job.prefill, model)),
             }
         step_ms = race_ms({name: partial(job.step, model, job.prefill(model)) for name, (model, _) in field.items()})
         best_peer = min(step_ms[PEER], step_ms[PEER_WITH_INT8_ATTENTION])

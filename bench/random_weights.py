@@ -2,9 +2,10 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
-from comfy_kitchen.tensor import TensorWiseINT8Layout
+from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -14,6 +15,17 @@ QK_NORM = 2.0  # sharpens attention, and so magnifies any error in q and k
 MODULATION_GAIN = 1.5  # gives scales and gates of about 0.3
 RESIDUAL_WRITERS = ("img_in", "txt_in.out_layer", "attn.to_out.0", "img_mlp.out")
 RESIDUAL_GAIN = 40.0  # with the outliers below, takes the stream's peak to the thousands, as on the real weights
+# For each of our precisions, stock's nearest format: comfy-kitchen's layout, a file's marker, and the layout's options.
+KITCHEN_FORMATS: dict[str, tuple[str, dict[str, object], dict[str, object]]] = {
+    "int8": (
+        "TensorWiseINT8Layout",
+        {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
+        {"per_channel": True, "convrot": True},
+    ),
+    "mxfp8": ("TensorCoreMXFP8Layout", {"format": "mxfp8"}, {}),
+    "int4": ("AsymW4A8Int8Layout", {"format": "asym_w4a8_int8"}, {}),
+    "int4-a4": ("TensorCoreConvRotW4A4Layout", {"format": "convrot_w4a4"}, {}),
+}
 
 
 def _with_outliers(layer: str, weight: Tensor) -> Tensor:
@@ -51,10 +63,14 @@ def random_weights(config: Config, outliers: bool, device: torch.device) -> dict
     return weights
 
 
-def quantized_by_kitchen(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The same weights as stock's INT8 ConvRot files hold them."""
-    marker = json.dumps({"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256}).encode()
-    quantized = dict(weights)
+def as_kitchens(weight: Tensor, precision: str) -> Any:
+    layout, _, options = KITCHEN_FORMATS[precision]
+    return QuantizedTensor.from_float(weight.float(), layout, **options)
+
+
+def quantized_by_kitchen(weights: dict[str, Tensor], precision: str = "int8") -> dict[str, Tensor]:
+    """The same weights as stock's files hold them."""
+    marker, quantized = list(json.dumps(KITCHEN_FORMATS[precision][1]).encode()), dict(weights)
     for key, weight in weights.items():
         if (
             key.startswith("transformer_blocks.")
@@ -62,9 +78,8 @@ def quantized_by_kitchen(weights: dict[str, Tensor]) -> dict[str, Tensor]:
             and weight.ndim == 2
             and "logits" not in key
         ):
-            quantized[key], params = TensorWiseINT8Layout.quantize(weight.float(), per_channel=True, convrot=True)
-            quantized[f"{key}_scale"] = params.scale
-            quantized[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(list(marker), dtype=torch.uint8)
+            quantized |= {name: x.contiguous() for name, x in as_kitchens(weight, precision).state_dict(key).items()}
+            quantized[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(marker, dtype=torch.uint8)
     return quantized
 
 

@@ -17,6 +17,7 @@ from ..engine.qwen_image21.block import Attention, Modulation
 from ..engine.qwen_image21.config import EPS, HEAD_DIM, Config
 from ..engine.qwen_image21.ends import LAYER_OF_FIELD, Ends
 from ..engine.qwen_image21.layout import Segment, Size, lay_out, rope_table
+from ..kernels.operations import launch_problem
 
 
 class StockPrefix(NamedTuple):
@@ -28,7 +29,19 @@ def require_cuda_backend() -> None:
     """Beating comfy-kitchen's pure-Python build would prove nothing."""
     for operation in ("int8_linear", "adaln", "rms_rope"):
         if (backend := ck.registry.get_capable_backend(operation)) != "cuda":
-            raise SystemExit(f"comfy-kitchen would run {operation} on its '{backend}' backend: {ck.list_backends()}")
+            reason = ck.list_backends()["cuda"]["unavailable_reason"]
+            raise SystemExit(
+                f"comfy-kitchen would run {operation} on its '{backend}' backend ({reason}). "
+                "Its CUDA kernels need a torch built for CUDA 13, and driver 580 or newer."
+            )
+
+
+def require_both_sides_kernels(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise SystemExit(f"This needs an NVIDIA GPU, and torch {torch.__version__} sees none.")
+    if problem := launch_problem(device):
+        raise SystemExit(f"The fused kernels cannot run: {problem}")
+    require_cuda_backend()
 
 
 def _rotations(positions: Tensor, device: torch.device) -> Tensor:
@@ -77,7 +90,7 @@ class Stock:
             for s in segments
         ]
         x, rope = torch.cat(parts)[None], _rotations(torch.cat([s.positions for s in segments]), context.device)
-        modulation, _ = self._ends.modulate(torch.zeros((), device=context.device))
+        modulation, _ = self._ends.modulate(self._ends.embed_time(torch.zeros(())))
         for index in range(self._config.blocks):
             self._block_(index, x, modulation, rope, partial(self._store_and_attend, prefix, segments))
         return prefix
@@ -101,7 +114,7 @@ class Stock:
 
     def step(self, prefix: StockPrefix, latent: Tensor, sigma: Tensor) -> Tensor:
         x = self._ends.embed_image(latent[0])[None]
-        modulation, final_scale = self._ends.modulate(sigma[0])
+        modulation, final_scale = self._ends.modulate(self._ends.embed_time(sigma[0]))
         for index, cached in enumerate(prefix.layers):
             self._block_(index, x, modulation, prefix.target_rope, partial(self._attend_with, cached))
         return self._ends.velocity(x[0], final_scale, (latent.shape[2], latent.shape[3]))[None]

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..engine.model import Prefix
 from ..engine.qwen_image21.config import Config
+from ..engine.qwen_image21.inputs import Prompt, split_prompts
 
 SIGMA = 0.5  # it and 1000 times it are exact in bf16, so every dtype sees the same timestep
 
@@ -31,20 +33,28 @@ class Job:
 
         self._target = (workload.side, workload.side)
         self._context = randn(workload.text, config.context_dim)
-        self._latent, *self._references = (
-            randn(config.channels, *self._target) for _ in range(1 + workload.references)
-        )
+        self.latent, *self._references = (randn(config.channels, *self._target) for _ in range(1 + workload.references))
         self._slots = [4 + 6 * index for index in range(workload.references)]
-        self._sigma = torch.tensor([SIGMA], device=device)
+        self.sigma = torch.tensor([SIGMA], device=device)
+
+    def prompt(self, config: Config) -> Prompt:
+        """In new tensors, as ComfyUI sends it on each step."""
+        references = [reference.clone() for reference in self._references]
+        return split_prompts(config, self._context.clone(), self._target, references, self._slots, None)[0]
 
     def prefill(self, model: Any) -> Any:
         return model.prefill(self._context, self._target, self._references, self._slots)
 
     def step(self, model: Any, prefix: Any) -> Tensor:
-        return model.step(prefix, self._latent, self._sigma)
+        return model.step(prefix, self.latent, self.sigma)
 
     def run(self, model: Any) -> Tensor:
         return self.step(model, self.prefill(model))
+
+
+def streamed_bytes(prefix: Prefix) -> int:
+    """What each step against a job's prefix copies from RAM, of the weights and of the prefix."""
+    return prefix._owner.weights.streamed_bytes + prefix._rows[0].runs.streamed_bytes
 
 
 def relative_error(result: Tensor, expected: Tensor) -> float:

@@ -13,7 +13,8 @@ from tqdm import tqdm
 from ..demo import MODEL_PATH, PICTURE_SIDE, prompts
 from ..demo.sampling import draw
 from ..engine.files.model_files import typed_path
-from ..engine.loading import ATTENTIONS, PRECISIONS, load
+from ..engine.loading import load
+from ..engine.paths import ATTENTIONS, PRECISIONS
 from .arguments import integer
 
 

@@ -9,9 +9,10 @@ import torch
 
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files, typed_path
-from ..engine.loading import ATTENTIONS, PRECISIONS, resolve_choices
+from ..engine.log import logger
+from ..engine.paths import ATTENTIONS, PRECISIONS, parse_choices, planned_path
 from ..engine.qwen_image21 import memory
-from ..engine.qwen_image21.config import Config, read_config
+from ..engine.qwen_image21.config import Config, files_precision, read_config
 from ..engine.qwen_image21.inputs import MAX_REFERENCES
 from ..kernels import attention_workspace
 from ..kernels.attention.workspace import HEAD_DIMS, LONGEST
@@ -65,16 +66,19 @@ def _attention(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def _model(args: argparse.Namespace) -> dict[str, Any]:
-    config, dtype = Config(), torch.bfloat16
+    config, own, dtype, tuning = Config(), None, torch.bfloat16, tuning_for(args.gpu)
     if args.file:
         with open_checkpoint(find_files(args.file)) as checkpoint:
             config = read_config(checkpoint)
-    precision, attention = resolve_choices(args.precision, args.attention)
+            own = files_precision(checkpoint, config)
+    precision, attention, _, notices = planned_path(parse_choices(args.precision, args.attention), own, tuning)
+    for notice in notices:
+        logger.warning(notice)
     prefix = args.text_tokens + args.references * (args.reference_size or args.size)
     sizes = {
-        "weights": sum(memory.part_sizes(config, precision, dtype)),
-        "cache": memory.prefix_bytes(config, prefix, attention, dtype, tuning_for(args.gpu)),
-        "activations": memory.activation_bytes(config, max(args.size, prefix), precision == "int8", attention, dtype),
+        "weights": sum(memory.part_sizes(config, precision, dtype, tuning)),
+        "cache": sum(memory.run_sizes(config, prefix, attention, dtype, tuning)),
+        "activations": memory.activation_bytes(config, max(args.size, prefix), precision, True, attention, dtype),
     }
     return {"nbytes": sum(sizes.values()), "regions": [{"name": name, "nbytes": n} for name, n in sizes.items()]}
 

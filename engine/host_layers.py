@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.workspace import HEAD_DIMS
-from ..kernels.formats.int8 import RotatedInt8
+from ..kernels.formats import Quantized
 from ..kernels.gemm import Epilogue
-from ..kernels.gpu import running_on
+from ..kernels.gpu import Tuning, running_on
 from ..kernels.hadamard import GROUP, convrot_factor, sylvester
 from ..kernels.operations import launch_problem, operations_for
+from ..kernels.selfcheck import Use, checks_of, require
 
 PANEL_ROWS = 16384  # of an MLP at a time. LTX's hidden rows are then 512 MiB, where a 3K clip's would be 5.4 GiB
 
@@ -23,18 +24,23 @@ def allocate_constants(device: torch.device) -> None:
         sylvester(head_dim, device)
 
 
-def fits_int8_kernels(shape: tuple[int, ...]) -> bool:
+def fits_kernels(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 and shape[0] % 128 == 0 and shape[1] % GROUP == 0
 
 
-def int8_linear(x: Tensor, weight: RotatedInt8, bias: Tensor | None) -> Tensor:
-    """x [..., K] by a weight as files hold it."""
-    out = x.new_empty(*x.shape[:-1], len(weight.codes))
+def use_of(n: int, k: int, has_bias: bool, tuning: Tuning) -> Use:
+    return Use(Epilogue.BIASED if has_bias else Epilogue.STORE, k, file_order=True, ragged=n % tuning.gemm.columns > 0)
+
+
+def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
+    out = x.new_empty(*x.shape[:-1], n := len(next(iter(weight))))
     if x.numel():
-        ops, epilogue = operations_for(x.device), Epilogue.STORE if bias is None else Epilogue.BIASED
+        use = use_of(n, x.shape[-1], bias is not None, (ops := operations_for(x.device)).tuning)
+        for check in checks_of(weight.kernels(ops.tuning), x.dtype, [use]):
+            require(ops, x.device, check)
         with running_on(x.device):
-            activations = ops.rotate_quantize(x.reshape(-1, x.shape[-1]).contiguous(), None, 0.0, True)
-            ops.int8_gemm(*activations, *weight, out.view(-1, out.shape[-1]), epilogue, bias)
+            weight.multiply(ops, x.reshape(-1, x.shape[-1]).contiguous(), out.view(-1, n), bias)
     return out
 
 

@@ -4,18 +4,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ..kernels.operations import Operations
+from ..kernels.tensors import Tensors
 
 AfterBlock = Callable[[Tensor], None]  # given the residual stream
 
 
 def all_finite(value: object) -> bool:
     """Of a tensor, or of the tensors in nested tuples and lists. INT8 and FP8 codes show a fault in their scales."""
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list | Tensors):
         return all(all_finite(part) for part in value)
     return not isinstance(value, Tensor) or value.itemsize == 1 or bool(value.isfinite().all())
+
+
+def finite_flag(record: Tensors) -> Tensor:
+    """A number that is finite if all of the record is. It does not wait for the GPU."""
+    return torch.stack([extreme.float() for x in record if x.itemsize > 1 for extreme in x.aminmax()]).mul(0).sum()
 
 
 def raise_with_cause(

@@ -20,7 +20,8 @@ def convrot(x: Tensor, group: int = GROUP) -> Tensor:
 
     By sums in a fixed order: a matrix product's bits would depend on the processor, its threads and TF32.
     """
-    y, run = x.reshape(-1, group).T.contiguous(), x.numel() // group  # transposed, so that every run is long
+    y = x.reshape(-1, group).T.clone(memory_format=torch.contiguous_format)  # transposed, so that every run is long
+    run = x.numel() // group
     spare = torch.empty_like(y)
     while run < y.numel():
         (a, b, c, d), out = y.view(-1, 4, run).unbind(1), spare.view(-1, 4, run).unbind(1)

@@ -6,7 +6,8 @@ from comfy_api.latest import io
 
 from ..kernels.attention.workspace import LONGEST
 from ..kernels.operations import launch_problem
-from .attention_override import MIN_TOKENS, override_attention
+from ..kernels.selfcheck import attention_check, require
+from .attention_override import MIN_TOKENS, SLOT, override_attention
 from .module import ATTENTION_OPTION
 from .notices import warn
 from .patcher import QuickDiTPatcher
@@ -43,6 +44,9 @@ class QuickDiTAttention(io.ComfyNode):
         if problem := launch_problem(model.load_device):
             warn(f"QuickDiT leaves this model's attention as it is, because its kernels cannot run here: {problem}")
         elif isinstance(model, QuickDiTPatcher):
+            denoiser = model.model.denoiser
+            require(denoiser.ops, denoiser.device, attention_check(denoiser.dtype))
+            model.model_options["transformer_options"].pop(SLOT, None)  # the last node wins, as in that slot
             model.model_options["transformer_options"][ATTENTION_OPTION] = "8bit"
         else:
             override_attention(model, min_tokens)

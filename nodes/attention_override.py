@@ -6,14 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.attention.grouped import ALWAYS_FITS, DTYPES, attend_in_groups
-from ..kernels.attention.workspace import HEAD_DIMS, plan
-from ..kernels.gpu import available_bytes
+from ..kernels.attention.grouped import DTYPES, attend_in_groups, check_for
+from ..kernels.attention.workspace import HEAD_DIMS
 from ..kernels.operations import launch_problem, operations_for
+from ..kernels.selfcheck import KernelFault, fault_of
+from .notices import warn
 from .tally import Tally
 
 SLOT = "optimized_attention_override"
 MIN_TOKENS = 8192  # around here, quantizing starts to save an H100 more than it costs
+RECLAIMABLE = 256 << 20  # bytes. With dynamic VRAM, memory that looks taken is given up on demand
 MASKED_OUT = -1e4  # in an additive mask
 # They ask for nothing that we would not do: sums are in fp32 anyway, and unequal head counts show in the shapes.
 _HARMLESS_OPTIONS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa", "preferred_attention"}
@@ -36,16 +38,10 @@ def _key_mask(mask: Tensor, batch: int, keys: int) -> Tensor:
     return counts
 
 
-def _budget(q: Tensor, k: Tensor) -> int | None:
-    """Never under one head's need: with dynamic VRAM, memory that looks taken is given up on demand."""
-    one_head = plan(1, 1, q.shape[2], k.shape[2], q.shape[3], operations_for(q.device).tuning, None).nbytes
-    if not q.is_cuda or one_head * len(q) * q.shape[1] <= ALWAYS_FITS:
-        return None
-    return max(available_bytes(q.device) - q.nbytes, one_head, 4 * ALWAYS_FITS)
-
-
 class AttentionOverride:
-    def __init__(self, previous: Callable[..., Tensor] | None, min_tokens: int) -> None:
+    def __init__(self, previous: Callable[..., Tensor] | None, min_tokens: int, by_name: bool = True) -> None:
+        """A variant that fails its self-check stops the job if 8-bit attention was asked for `by_name`."""
+        self._by_name = by_name
         self._previous: Any = previous._previous if isinstance(previous, AttentionOverride) else previous
         self._min_tokens, self.tally = min_tokens, Tally("attention")
 
@@ -95,12 +91,16 @@ class AttentionOverride:
         if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
             raise _NotOurs("training")
         key_mask = None if mask is None else _key_mask(mask, len(q), k.shape[2])
-        ops, budget = operations_for(q.device), _budget(q, k)
-        out = attend_in_groups(ops, q, k, v, key_mask, scale, budget, tokens_first=not skip_output_reshape)
+        if fault := fault_of(ops := operations_for(q.device), q.device, check_for(q, key_mask)):
+            if self._by_name:
+                raise KernelFault(fault)
+            warn(f"{fault}. QuickDiT goes on with ComfyUI's attention")
+            raise _NotOurs("a failed self-check")
+        out = attend_in_groups(ops, q, k, v, key_mask, scale, None, not skip_output_reshape, at_least=RECLAIMABLE)
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
 
-def override_attention(patcher: Any, min_tokens: int = MIN_TOKENS) -> None:
+def override_attention(patcher: Any, min_tokens: int = MIN_TOKENS, by_name: bool = True) -> None:
     options = patcher.model_options.setdefault("transformer_options", {})
-    options[SLOT] = AttentionOverride(options.get(SLOT), min_tokens)
+    options[SLOT] = AttentionOverride(options.get(SLOT), min_tokens, by_name)
     options[SLOT].tally.watch(patcher)

@@ -13,6 +13,7 @@ from ..engine.qwen_image21.inputs import check_shape
 from .inputs import attention_input, precision_input
 from .notices import warn
 from .opening import open_patcher
+from .records import IDENTITY
 
 
 class _DemoClip:
@@ -65,4 +66,5 @@ class QuickDiTDemo(io.ComfyNode):
     def execute(cls, precision: str, attention: str) -> io.NodeOutput:
         model = open_patcher(find_files(MODEL_PATH), precision, attention)
         model.add_wrapper(WrappersMP.OUTER_SAMPLE, _warn_of_other_sizes)
+        model.set_attachments(IDENTITY, "It is the built-in demo model.")
         return io.NodeOutput(model, _DemoClip(), _DemoVae())

@@ -2,20 +2,28 @@
 has them, since other plugins test for those."""
 
 import math
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any, ClassVar, NamedTuple
 
 import comfy.conds
 import comfy.latent_formats
 import comfy.model_base
+import comfy.model_management
 import comfy.supported_models
 import comfy.supported_models_base
 import torch
 
 from ..demo import codec, is_demo
-from ..engine.qwen_image21 import memory
+from ..engine.loading import DTYPES
+from ..engine.memory.streaming import SLOTS
 from ..engine.qwen_image21.config import HEAD_DIM, SHIFT, Config
 from ..engine.qwen_image21.denoiser import Denoiser
-from .module import DenoiserModule
+from ..engine.qwen_image21.inputs import check_batch, check_limits
+from .caching import cache_device
+from .hooks import attending_for, has_hooks
+from .module import ATTENTION_OPTION, DenoiserModule
+from .notices import warn
 
 _HostModel: Any = getattr(comfy.model_base, "QwenImage21", comfy.model_base.QwenImage)
 
@@ -43,6 +51,13 @@ def latent_format_for(config: Config) -> Any:
     return comfy.latent_formats.QwenImage21()
 
 
+def compute_dtype(device: torch.device) -> torch.dtype:
+    dtype = comfy.model_management.unet_dtype(device, supported_dtypes=list(DTYPES))
+    if dtype not in DTYPES:
+        warn(f"QuickDiT computes in bfloat16, not in the {dtype} that ComfyUI was started with.")
+    return dtype if dtype in DTYPES else torch.bfloat16
+
+
 def _host_config(denoiser: Denoiser) -> Any:
     config = denoiser.config
     host_config = getattr(comfy.supported_models, "QwenImage21", _ConfigForOlderHosts)(
@@ -63,15 +78,31 @@ def _host_config(denoiser: Denoiser) -> Any:
     return host_config
 
 
+class _Job(NamedTuple):
+    attention: str
+    cache_device: str = "auto"
+    is_hooked: bool = False
+    prefixes: tuple[int, ...] = ()  # the tokens of each of its prompts
+
+
+def _ignored(_model: object, _value: object) -> None:
+    """The host's own count, which knows nothing of our weights."""
+
+
 class QuickDiTModel(_HostModel):
     current_patcher = None  # shadows the host's property, which reaches into the stock module's cache
+    model_loaded_weight_memory = property(
+        lambda self: self.denoiser.weights.resident_bytes + self.diffusion_model.cache.resident_bytes, _ignored
+    )
+    model_lowvram = property(lambda self: self.denoiser.weights.resident_bytes < self.denoiser.weights.nbytes, _ignored)
 
     def __init__(self, denoiser: Denoiser) -> None:
         # The host's QwenImage21 would build the stock module.
         comfy.model_base.QwenImage.__init__(
             self, _host_config(denoiser), unet_model=lambda **_stock_arguments: DenoiserModule(denoiser)
         )
-        self.denoiser = denoiser
+        self.denoiser, self.job = denoiser, _Job(denoiser.path.attention)
+        self.weights_cap = math.inf  # bytes of VRAM, while a job runs
 
     def get_writable_model(self, *_args: Any, **_kwargs: Any) -> None:
         """The host asks for the stock module's cache."""
@@ -91,14 +122,43 @@ class QuickDiTModel(_HostModel):
         return shapes
 
     def memory_required(self, input_shape: list[int], cond_shapes: dict[str, list[list[int]]] | None = None) -> int:
-        """Rows run one after another, so the batch size does not count; each distinct prompt's prefix does."""
-        shapes = cond_shapes or {}
+        """Rows run one after another, so the batch size counts only under hooks."""
+        shapes, denoiser, target = cond_shapes or {}, self.denoiser, math.prod(input_shape[2:])
         texts = [shape[1] for shape in shapes.get("c_crossattn", [])]
         references = [shape[2] for shape in shapes.get("ref_latents", [])]
-        longest = max(math.prod(input_shape[2:]), max(texts, default=0) + max(references, default=0))
-        denoiser, prefix = self.denoiser, sum(texts) + sum(references)
-        fused = denoiser.precision == "int8" and denoiser.ops.name == "fused kernels"
-        activations = memory.activation_bytes(denoiser.config, longest, fused, denoiser.attention, denoiser.dtype)
-        return activations + memory.prefix_bytes(
-            denoiser.config, prefix, denoiser.attention, denoiser.dtype, denoiser.ops.tuning
-        )
+        longest, attention = max(texts, default=0) + max(references, default=0), self.job.attention
+        if self.job.is_hooked:  # a hook's own blocks, as ControlNet's, take the whole batch in float
+            its_own = input_shape[0] * (longest + target) * (8 * denoiser.config.width + 3 * denoiser.config.hidden)
+            return denoiser.working_bytes(longest + target, attention) + its_own * denoiser.dtype.itemsize
+        if self.job.cache_device == "off":
+            return denoiser.working_bytes(longest + target, "exact")
+        working = denoiser.working_bytes(max(longest, target), attention)
+        slots = sum(denoiser.run_sizes(longest, attention)[:SLOTS])
+        wants_gpu = self.job.cache_device == "gpu"  # then it counts whole, even in what the host asks as a minimum
+        lengths = self.job.prefixes if wants_gpu else map(sum, zip_longest(texts, references, fillvalue=0))
+        prefixes = sum(sum(denoiser.run_sizes(tokens, attention)) for tokens in lengths)
+        missing = 0 if self.job.cache_device == "cpu" else prefixes - self.diffusion_model.cache.resident_bytes
+        spare = _vram_for_models(denoiser.device) - working - (0 if wants_gpu else denoiser.weights.nbytes)
+        return working + int(max(slots, min(missing, spare)))
+
+
+def _vram_for_models(device: torch.device) -> float:
+    """What would be free without any."""
+    host = comfy.model_management
+    loaded = sum(model.loaded_size() for model in host.loaded_models() if model and model.load_device == device)
+    return host.get_free_memory(device) + loaded - host.minimum_inference_memory()
+
+
+def prepare_job(prepare: Any, patcher: Any, noise_shape: Sequence[int], conds: dict, *args: Any, **kwargs: Any) -> Any:
+    """Runs before ComfyUI loads anything for a job: refuses one past the limits, and tells the estimates of it."""
+    check_batch(noise_shape[0])
+    prefixes = []
+    for cond in (cond for listed in conds.values() for cond in listed):
+        text = cond["cross_attn"].shape[1] if cond.get("cross_attn") is not None else 0
+        check_limits(text, noise_shape[2:], references := cond.get("reference_latents") or [])
+        prefixes.append(text + sum(reference.shape[2:].numel() for reference in references))
+    options = (kwargs.get("model_options") or patcher.model_options).get("transformer_options", {})
+    attention = attending_for(options, options.get(ATTENTION_OPTION, patcher.model.denoiser.path.attention), 0, 1).kind
+    patcher.model.weights_cap = math.inf  # should the last job have ended without `cleanup`
+    patcher.model.job = _Job(attention, cache_device(options, attention), has_hooks(options), tuple(prefixes))
+    return prepare(patcher, noise_shape, conds, *args, **kwargs)

@@ -2,11 +2,15 @@
 
 from comfy_api.latest import io
 
-from ..engine.loading import ATTENTIONS, PRECISIONS
+from ..engine.paths import ATTENTIONS, PRECISIONS
 
 
 def precision_input() -> io.Combo.Input:
-    tooltip = "int8 runs on the fused kernels; exact does not quantize, and needs twice the memory. auto is int8."
+    tooltip = (
+        "auto is a quantized file's own format, and int8 for a float file. mxfp8 suits RTX 50. int4 needs the least "
+        "memory. int4-a4, for RTX 30 and 40, also rounds activations to 4 bits, and is the least accurate. exact "
+        "does not quantize, and needs twice int8's memory."
+    )
     return io.Combo.Input("precision", options=list(PRECISIONS), default="auto", tooltip=tooltip)
 
 

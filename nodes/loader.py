@@ -17,7 +17,7 @@ class QuickDiTLoader(io.ComfyNode):
             node_id="QuickDiTLoader",
             display_name="QuickDiT Loader",
             category="QuickDiT",
-            description="Runs Qwen-Image-2.1 or LTX-2.5 on INT8 kernels. Use it in place of Load Diffusion Model.",
+            description="Runs Qwen-Image-2.1 or LTX-2.5 on quantized kernels. Use it in place of Load Diffusion Model.",
             inputs=[
                 io.Combo.Input(
                     "unet_name",

@@ -1,88 +1,42 @@
-"""LTX-2.5 as ComfyUI's own module, with our kernels under its INT8 linears and its attention.
+"""LTX-2.5 as ComfyUI's own module, with our kernels under its quantized linears and its attention.
 
-The weights stay in ComfyUI's layers and in its format, so its LoRAs and its offloading work as ever.
+The weights stay in ComfyUI's layers, so its LoRAs and its offloading work as ever.
 """
 
-import json
-import re
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import comfy.model_management
 import comfy.sd
-import comfy.utils
-import torch
 import torch.nn.functional as F
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ..engine.convert import MARKER
-from ..engine.files.checkpoint import Checkpoint, open_checkpoint
-from ..engine.files.formats import FLOATS
+from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import ModelFiles
-from ..engine.host_layers import fits_int8_kernels, in_row_panels, int8_linear
-from ..engine.layers import LayerReader
+from ..engine.host_layers import fits_kernels, in_row_panels, quantized_linear, use_of
+from ..engine.loading import DTYPES, warn_of_slow_operations
 from ..engine.log import logger, some
-from ..kernels.formats.int8 import RotatedInt8
-from ..kernels.hadamard import GROUP
-from ..kernels.operations import launch_problem
+from ..engine.paths import parse_choices, proven_path
+from ..kernels.operations import operations_for
+from . import ltx_file
 from .attention_override import override_attention
+from .ltx_layout import from_host
 from .notices import warn
+from .records import PATH, as_stock
+from .refusals import refuse
 from .tally import Tally
 
-# Not the attentions' gates, which are narrow and stay float.
-_BLOCK_LINEAR = re.compile(r"transformer_blocks\.\d+\.\w+\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)")
 _WIDENED = "weights that it widened to float, as it does for a LoRA in low VRAM or another compute dtype"
-_HOST_PREFIXES = ("", "model.diffusion_model.")
-
-
-def is_ltx(checkpoint: Checkpoint) -> bool:
-    return {"patchify_proj.weight", "transformer_blocks.0.attn2.to_k.weight"} <= checkpoint.entries.keys()
-
-
-def _quantize_(checkpoint: Checkpoint, tensors: dict[str, Tensor]) -> None:
-    """Turns a float file's tensors into those of stock's INT8 file. A quantized file keeps its own choices."""
-    weights = {key.removesuffix(".weight"): entry for key, entry in checkpoint.entries.items()}
-    linears = {layer: entry for layer, entry in weights.items() if _BLOCK_LINEAR.fullmatch(layer)}
-    if any(entry.type not in FLOATS for entry in linears.values()):
-        return
-    sources = {layer: {layer: entry.shape} for layer, entry in linears.items() if fits_int8_kernels(entry.shape)}
-    device, progress = comfy.model_management.get_torch_device(), comfy.utils.ProgressBar(len(sources))
-    comfy.model_management.free_memory(4 * max(entry.nbytes for entry in linears.values()), device)
-    reader = LayerReader(checkpoint, sources, {}, device)
-    for layer in sources:
-        (codes, scale), stem = reader.int8(layer), checkpoint.prefix + layer
-        tensors[f"{stem}.weight"], tensors[f"{stem}.weight_scale"] = codes.cpu(), scale.cpu()[:, None]
-        tensors[f"{stem}.comfy_quant"] = torch.tensor(list(MARKER), dtype=torch.uint8)
-        progress.update(1)
-
-
-def _strip_prefix_(prefix: str, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
-    kept = {key.removeprefix(prefix): x for key, x in tensors.items() if key.startswith(prefix)}
-    tensors.clear()
-    tensors.update(kept)
-    if listed := metadata.get("_quantization_metadata"):
-        layers = {layer.removeprefix(prefix): marker for layer, marker in json.loads(listed)["layers"].items()}
-        metadata["_quantization_metadata"] = json.dumps({"layers": layers})
-
-
-def _rotated_int8(weight: Tensor) -> RotatedInt8 | None:
-    if not isinstance(weight, QuantizedTensor) or weight._layout_cls != "TensorWiseINT8Layout":
-        return None
-    params = weight._params
-    rearranged = getattr(params, "transposed", False) or getattr(params, "tiled", False)
-    if rearranged or not params.convrot or params.convrot_groupsize != GROUP or not fits_int8_kernels(weight.shape):
-        return None
-    return RotatedInt8(weight._qdata, params.scale.float().flatten().expand(len(weight)).contiguous())
 
 
 def _multiply(tally: Tally, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Takes the place of a layer's last step, after ComfyUI has fetched and patched its weight."""
-    rotated = _rotated_int8(weight)
-    if rotated and not x.requires_grad:
+    quantized = from_host(weight)
+    if quantized and not x.requires_grad:
         tally.taken += 1
-        return int8_linear(x, rotated, bias)
-    tally.passed_on["training" if rotated else _WIDENED] += 1
+        return quantized_linear(x, quantized, bias)
+    tally.passed_on["training" if quantized else _WIDENED] += 1
     return F.linear(x, weight, bias)
 
 
@@ -90,12 +44,17 @@ def _multiply_in_float(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor
     return F.linear(x, weight.dequantize() if isinstance(weight, QuantizedTensor) else weight, bias)
 
 
-def swap_layers(model: nn.Module, precision: str, tally: Tally) -> list[str]:
-    """Returns the block linears that our kernels cannot take."""
-    left = []
+def _refuse_saving(*_args: Any, **_kwargs: Any) -> NoReturn:
+    refuse("saving LTX in any precision but int8")
+
+
+def swap_layers(model: nn.Module, precision: str, tally: Tally) -> tuple[list[str], list[str]]:
+    """Returns the block linears that our kernels take, and those that they cannot."""
+    taken, left = [], []
     module: Any
     for name, module in model.named_modules():
-        if _BLOCK_LINEAR.fullmatch(name) and module.weight is None:
+        is_linear = ltx_file.BLOCK_LINEAR.fullmatch(name)
+        if is_linear and module.weight is None:
             raise ValueError(f"{name}.weight is missing from the model's file")
         if name.startswith("transformer_blocks.") and name.endswith((".ff", ".audio_ff")):
             # Not its own `forward`: that cycle would keep a dropped model's weights, and a host may fuse the last
@@ -103,34 +62,58 @@ def swap_layers(model: nn.Module, precision: str, tally: Tally) -> list[str]:
             module.forward = partial(in_row_panels, module.net)
         elif precision == "exact":
             if isinstance(getattr(module, "weight", None), QuantizedTensor):
-                module._forward = _multiply_in_float
-        elif _BLOCK_LINEAR.fullmatch(name):
-            if _rotated_int8(module.weight) and not module._full_precision_mm:
-                module._forward = partial(_multiply, tally)
-            else:
-                left.append(name)
-    return left
+                module._forward, module._full_precision_mm = _multiply_in_float, True  # or it quantizes the input
+        elif (
+            is_linear
+            and from_host(module.weight)
+            and fits_kernels(module.weight.shape)
+            and not module._full_precision_mm
+        ):
+            module._forward = partial(_multiply, tally)
+            taken.append(name)
+        elif is_linear:
+            left.append(name)
+    return taken, left
+
+
+def put_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
+    for layer, weight in weights.items():
+        module: Any = model.get_submodule(layer)
+        placed = weight.to(dtype=module.weight.dtype).to(device=module.weight.device)  # both at once would dequantize
+        module.weight = nn.Parameter(placed, requires_grad=False)
 
 
 def open_ltx(files: ModelFiles, precision: str, attention: str, **host_options: Any) -> Any:
-    tensors, metadata = comfy.utils.load_torch_file(str(files.weights[0]), return_metadata=True)
+    choices, device = parse_choices(precision, attention), comfy.model_management.get_torch_device()
+    dtype = comfy.model_management.unet_manual_cast(None, device, list(DTYPES))  # as the host picks for it
     with open_checkpoint(files) as checkpoint:
-        if precision == "int8":
-            _quantize_(checkpoint, tensors)
-        if checkpoint.prefix not in _HOST_PREFIXES:
-            _strip_prefix_(checkpoint.prefix, tensors, metadata or {})
-        linears = sum(bool(_BLOCK_LINEAR.fullmatch(key.removesuffix(".weight"))) for key in checkpoint.entries)
+        shapes = ltx_file.readable_linears(checkpoint)
+        own, ops = ltx_file.files_precision(checkpoint, shapes), operations_for(device)
+        uses = [use_of(n, k, f"{layer}.bias" in checkpoint.entries, ops.tuning) for layer, (n, k) in shapes.items()]
+        path = proven_path(choices, own, ops, device, dtype, uses)
+        for notice in path.notices:
+            warn(notice)
+        to_read = ltx_file.layers_to_read(checkpoint, shapes, path.precision, by_name=choices.precision != "auto")
+        kept = {checkpoint.own_precision(layer) for layer in shapes.keys() - to_read.keys()}
+        tensors, metadata, ours = ltx_file.host_tensors(checkpoint, to_read, path.precision)
     patcher = comfy.sd.load_diffusion_model_state_dict(tensors, metadata=metadata, **host_options)
     if patcher is None:
         raise ValueError(f"ComfyUI does not recognize {files.name}. If it is a new LTX model, update ComfyUI")
-    tally = Tally("INT8 linears")
-    if left := swap_layers(patcher.model.diffusion_model, precision, tally):
-        warn(f"QuickDiT leaves these layers of {files.name} to ComfyUI, as they are not INT8 ConvRot: {some(left)}")
-    if precision == "int8" and len(left) < linears:
+    put_weights(patcher.model.diffusion_model, ours)
+    if ours:
+        patcher.model.state_dict_for_saving = _refuse_saving
+    has_int8 = path.precision != "int8" and "int8" in kept
+    tally = Tally(f"{path.precision}{' and int8' * has_int8} linears")
+    taken, left = swap_layers(patcher.model.diffusion_model, path.precision, tally)
+    if left:
+        warn(f"QuickDiT leaves these layers of {files.name} to ComfyUI, as they are not {path.precision}: {some(left)}")
+    if taken:
         tally.watch(patcher)
-    if attention == "8bit":
-        override_attention(patcher)
-    if problem := launch_problem(patcher.load_device):
-        warn(f"QuickDiT runs on slow torch operations, not on its kernels: {problem}")
-    logger.info("QuickDiT opened %s: precision %s, attention %s", files.name, precision, attention)
+    elif path.precision != "exact":
+        path = as_stock("No layer of this file is in a format of ours", path.attention)
+    if path.attention == "8bit":
+        override_attention(patcher, by_name=choices.attention != "auto")
+    warn_of_slow_operations(device, warn)
+    patcher.set_attachments(PATH, path)
+    logger.info("QuickDiT opened %s: precision %s, attention %s", files.name, path.precision, path.attention)
     return patcher

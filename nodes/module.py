@@ -1,5 +1,6 @@
 """The engine, dressed as the `nn.Module` that ComfyUI calls."""
 
+from collections.abc import Callable
 from typing import Any
 
 import comfy.model_management
@@ -7,58 +8,35 @@ import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor, nn
 
-from ..engine.prefix_cache import PrefixCache
+from ..engine.qwen_image21.attention import Attending
 from ..engine.qwen_image21.denoiser import Denoiser
-from ..engine.qwen_image21.inputs import check_shape, split_prompts
-from .notices import warn
-from .refusals import check_call
+from ..engine.qwen_image21.inputs import Prompt, check_shape, split_prompts
+from ..engine.qwen_image21.uncached import WholeSequence
+from .caching import HostCache, cache_device
+from .hooks import HookedSequence, attending_for, has_hooks
+from .notices import show, warn
+from .outline import add_outlines
+from .records import last_run
+from .refusals import refuse
 
 ATTENTION_OPTION = "quickdit_attention"  # in transformer_options; it overrules the loader's input
+GIB = 2**30
 
 
-class _Outline(nn.Module):
-    """A layer's stock name and shape without its data, so that LoRA nodes find it and their patches reach us."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
-        super().__init__()
-        self.weight = torch.empty(shape, dtype=dtype, device="meta")  # not a Parameter, which ComfyUI would move
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "weight"] = self.weight
-
-
-class _Group(nn.Module):
-    """Indexable, because the host follows a name such as `modulation.1` by index."""
-
-    def __getitem__(self, index: int) -> nn.Module:
-        return self.get_submodule(str(index))
+def _on_block() -> None:
+    comfy.model_management.throw_exception_if_processing_interrupted()
 
 
 class DenoiserModule(nn.Module):
     def __init__(self, denoiser: Denoiser) -> None:
         super().__init__()
-        self.dtype = denoiser.dtype
-        self._denoiser, self._cache = denoiser, PrefixCache(denoiser)
+        self.dtype, self._denoiser, self.cache = denoiser.dtype, denoiser, HostCache(denoiser)
         self._last_sigma: float | None = None
-        self._loaders_attention = denoiser.attention
-        self.transformer_blocks = nn.ModuleList()
-        # The MLP under both of its spellings. ComfyUI makes its map of LoRA keys from these names, and offers a model
-        # no other way to extend it.
-        for layer, shape in (
-            denoiser.config.fused().layer_shapes() | denoiser.config.fused(False).layer_shapes()
-        ).items():
-            *path, name = layer.split(".")
-            parent: nn.Module = self
-            for part in path:
-                if not hasattr(parent, part):
-                    parent.add_module(part, _Group())
-                parent = parent.get_submodule(part)
-            parent.add_module(name, _Outline(shape, self.dtype))
+        add_outlines(self, denoiser.config, denoiser.dtype)
 
     def end_job(self) -> None:
-        self._cache.clear()
-        self._denoiser.attention = self._loaders_attention
-        self._last_sigma = None
+        self.cache.end_job()
+        self._last_sigma, self.cache.prefills = None, 0
 
     def forward(
         self,
@@ -86,30 +64,53 @@ class DenoiserModule(nn.Module):
         control: object = None,
         **_ignored_by_stock_too: Any,
     ) -> Tensor:
-        check_call(transformer_options, control)
-        self._denoiser.attention = transformer_options.get(ATTENTION_OPTION, self._loaders_attention)
-        config, references = self._denoiser.config, ref_latents or []
-        check_shape("the latent", x, ["B", config.channels, "h", "w"], ". Is it from this model's VAE?")
+        if control is not None:
+            refuse("ControlNet conditioning; Qwen-Image-2.1 takes Fun ControlNet, as a model patch")
+        denoiser, options, references = self._denoiser, transformer_options, ref_latents or []
+        check_shape("the latent", x, ["B", denoiser.config.channels, "h", "w"], ". Is it from this model's VAE?")
         slots = (image_slots or [])[: len(references)]  # as stock does
-        prompts = split_prompts(config, context, x.shape[2:], references, slots, mask=None)
+        prompts = split_prompts(denoiser.config, context, x.shape[2:], references, slots, mask=None)
+        options.update(total_blocks=denoiser.config.blocks, block_type="single")
+        attention = options.get(ATTENTION_OPTION, denoiser.path.attention)
+        attendings = [attending_for(options, attention, row, len(x)) for row in range(len(x))]
+        self._tell_of_path(attendings[0], attention)
 
-        if self._last_sigma is None:
-            _warn_of_cache_options(transformer_options.get("qwen_image21_cache", {}))
+        if has_hooks(options):
+            self._tell_of_prefix("computed on every step, since model patches see all of the sequence", show)
+            return HookedSequence(denoiser, prompts, timestep, attention, x, options).velocity(x, _on_block).to(x)
+        self.cache.device_option = cache_device(options, attendings[0].kind)
         if (sigma := timestep[0].item()) != self._last_sigma:
-            self._cache.drop_unused()
+            self.cache.next_step()
             self._last_sigma = sigma
+        return torch.stack([self._step(*row) for row in zip(prompts, x, timestep, attendings, strict=True)]).to(x)
 
-        on_block = comfy.model_management.throw_exception_if_processing_interrupted
-        velocities = [
-            self._denoiser.step(self._cache.prefix_for(prompt, on_block), latent, row_sigma, on_block)
-            for prompt, latent, row_sigma in zip(prompts, x, timestep, strict=True)
-        ]
-        return torch.stack(velocities).to(x)
+    def _step(self, prompt: Prompt, latent: Tensor, sigma: Tensor, attending: Attending) -> Tensor:
+        denoiser, cache = self._denoiser, self.cache
+        if cache.device_option == "off":
+            self._tell_of_prefix("computed on every step, as the Cache node asks")
+        elif (prefix := cache.prefix_within_ram(prompt, attending)) is None:
+            self._tell_of_prefix("computed on every step, since VRAM and RAM together cannot hold it", warn)
+        else:
+            for notice in prefix.runs.notices(streams_by_choice=cache.device_option == "cpu"):
+                warn(notice)
+            made = f"{cache.prefills} computed" if cache.prefills else "all found in the cache"
+            self._tell_of_prefix(f"{made}; {prefix.runs.streamed_bytes / GIB:.2f} GiB of the last streamed from RAM")
+            return denoiser.step(prefix, latent, sigma, attending, _on_block)
+        return WholeSequence(denoiser, [prompt], sigma[None], lambda _: attending).velocity(latent[None], _on_block)[0]
 
+    def _tell_of_prefix(self, fact: str, tell: Callable[[str], None] | None = None) -> None:
+        last_run.note("prefix", f"Prefix: {fact}")
+        if tell:
+            tell(f"QuickDiT's prefix is {fact}")
 
-def _warn_of_cache_options(options: dict[str, str]) -> None:
-    if options.get("device", "auto") not in ("auto", "gpu") or options.get("dtype", "default") != "default":
-        warn(
-            f"QuickDiT ignores the Qwen Image 2.1 Cache node's settings {options}: its prefix stays on the GPU, "
-            "stored as the loader's attention input says."
+    def _tell_of_path(self, attending: Attending, attention: str) -> None:
+        weights = self._denoiser.weights
+        if attending.owner is not None and attention == "8bit":
+            warn("QuickDiT's 8-bit attention is not used: another node's attention override takes its place")
+        for notice in weights.notices():
+            warn(notice)
+        used = attending.kind if attending.owner is None else "by another node's override"
+        last_run.note("path", f"Qwen-Image-2.1: {self._denoiser.describe(used)}")
+        last_run.note(
+            "weights", f"Weights: {weights.nbytes / GIB:.2f} GiB, {weights.streamed_bytes / GIB:.2f} streamed from RAM"
         )

@@ -8,21 +8,26 @@ import comfy.model_management
 import comfy.sd
 import comfy.utils
 import torch
+from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import ModelFiles, find_files
 from ..engine.files.pins import Identity, check_pin, parse_pin
 from ..engine.files.tensor_file import SUFFIXES
-from ..engine.loading import DTYPES, open_denoiser, resolve_choices
+from ..engine.loading import open_denoiser
 from ..engine.log import logger
+from ..engine.paths import Choices, parse_choices
 from ..engine.qwen_image21.config import read_config
 from ..kernels.operations import launch_problem
 from .changes import Choice, opened_files
-from .host_model import QuickDiTModel, latent_format_for
-from .ltx import is_ltx, open_ltx
+from .host_model import QuickDiTModel, compute_dtype, latent_format_for, prepare_job
+from .ltx import open_ltx
+from .ltx_file import is_ltx
 from .notices import show, warn
 from .patcher import QuickDiTPatcher
+from .ram import HostRam
+from .records import IDENTITY, PATH, as_stock
 
 Opener = Callable[..., Any]  # files, precision, attention -> a MODEL
 
@@ -30,18 +35,16 @@ Opener = Callable[..., Any]  # files, precision, attention -> a MODEL
 def open_patcher(files: ModelFiles, precision: str, attention: str, **_host_options: Any) -> QuickDiTPatcher:
     """Reads headers only. The weights are read when a sampler first needs them, with its LoRAs."""
     device = comfy.model_management.get_torch_device()
-    dtype = comfy.model_management.unet_dtype(device, supported_dtypes=list(DTYPES))
-    if dtype not in DTYPES:
-        warn(f"QuickDiT computes in bfloat16, not in the {dtype} that ComfyUI was started with.")
-        dtype = torch.bfloat16
-    denoiser = open_denoiser(files, precision, attention, device, dtype, warn)
+    denoiser = open_denoiser(files, precision, attention, device, compute_dtype(device), warn, ram=HostRam())
     patcher = QuickDiTPatcher(QuickDiTModel(denoiser), device, torch.device("cpu"))
     patcher.cached_patcher_init = (open_patcher, (files, precision, attention))
-    logger.info("QuickDiT opened %s: %s", files.name, denoiser.describe())
+    patcher.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_job)
+    patcher.set_attachments(PATH, denoiser.path)
+    logger.info("QuickDiT opened %s: %s", files.name, denoiser.describe(denoiser.path.attention))
     return patcher
 
 
-def _open_pinned(opener: Opener, files: ModelFiles, choices: tuple[str, str], pin: str, **host_options: Any) -> Any:
+def _open_pinned(opener: Opener, files: ModelFiles, choices: Choices, pin: str, **host_options: Any) -> Any:
     """ComfyUI calls it too, for a second copy of the model, as on another GPU."""
     model = opener(files, *choices, **host_options)
     check_pin(files, pin)  # afterwards, so that it covers what was opened; it reads nothing unless a file changed
@@ -67,14 +70,16 @@ def _hand_over(files: ModelFiles, problem: str) -> Any:
     except Exception as error:
         warn(f"QuickDiT tried ComfyUI's own loader, which cannot open {files.name}: {error}")
         return None
-    warn(f"QuickDiT handed {files.name} to ComfyUI's own loader, because its kernels cannot run here: {problem}")
+    notice = f"QuickDiT handed {files.name} to ComfyUI's own loader, because its kernels cannot run here: {problem}"
+    warn(notice)
+    model.set_attachments(PATH, as_stock(notice))
     return model
 
 
 def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha256: str) -> io.NodeOutput:
-    files, pin, choices = find_files(path), parse_pin(sha256), resolve_choices(precision, attention)
+    files, pin, choices = find_files(path), parse_pin(sha256), parse_choices(precision, attention)
     opened_files.add(choice, files.paths)
-    problem = launch_problem(comfy.model_management.get_torch_device()) if precision == "auto" else None
+    problem = launch_problem(comfy.model_management.get_torch_device()) if choices.precision == "auto" else None
     with open_checkpoint(files) as checkpoint:
         opener: Opener = open_ltx if is_ltx(checkpoint) and _stock_can_read(files) else open_patcher
         if opener is open_patcher and not problem:
@@ -83,6 +88,10 @@ def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha2
     model = _hand_over(files, problem) if problem and _stock_can_read(files) else None
     if model is None:
         model = _open_pinned(opener, files, choices, identity.sha256)
+        fell_back = choices.precision == "auto" and model.get_attachment(PATH).precision == "exact"
+        if fell_back and opener is open_patcher and _stock_can_read(files):  # stock would need less memory
+            model = _hand_over(files, "they fail their self-check") or model
     report = f"{files.name} is {identity}. SHA-256{', as pinned' if pin else ' to pin'}: {identity.sha256}"
     show(report)
+    model.set_attachments(IDENTITY, report)
     return io.NodeOutput(model, ui={"text": [report], "sha256": [identity.sha256]})

@@ -14,14 +14,13 @@ from .lora import PREFIX, edits_of, onto_fused_mlp
 from .notices import warn
 from .refusals import check_patcher, is_inside_denoiser, refuse
 
-GIB = 2**30
-
 
 class QuickDiTPatcher(ModelPatcher):
     """Clones share one denoiser, so each brings it up to date with its own patches before it runs."""
 
     def model_size(self) -> int:
-        return self.model.denoiser.weights.nbytes
+        """A prefix in RAM does not count, or the host would make room for all that were ever computed."""
+        return self.model.denoiser.weights.nbytes + self.model.diffusion_model.cache.resident_bytes
 
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> list[Any]:
         dropped = dropped_keys.take()
@@ -40,27 +39,25 @@ class QuickDiTPatcher(ModelPatcher):
         return ours
 
     def _fit(self, budget: float) -> None:
-        weights = self.model.denoiser.weights
-        try:
-            weights.fit(budget)
-        finally:
-            self.model.model_loaded_weight_memory = weights.resident_bytes
-            self.model.model_lowvram = 0 < weights.resident_bytes < weights.nbytes
+        """The prefix cache gives way first, unless the Cache node wants it on the GPU."""
+        weights, cache, job = self.model.denoiser.weights, self.model.diffusion_model.cache, self.model.job
+        cache.fit(budget - (weights.slots_if_streamed if job.cache_device == "gpu" else weights.nbytes))
+        weights.fit(min(budget - cache.resident_bytes, self.model.weights_cap))
 
-    def _bring_up_to_date(self, budget: float) -> None:
+    def _bring_up_to_date(self, budget: float | None = None) -> None:
+        """By default within the VRAM that the weights have."""
         check_patcher(self)
         denoiser, weights = self.model.denoiser, self.model.denoiser.weights
         weights.set_edits(edits_of(self.patches, denoiser.config))
-        try:
-            if not weights.is_complete:
-                self.model.diffusion_model.end_job()  # its prefixes came from other weights
-                # On a full card, the last parts wait in RAM while the room is needed for building.
-                room = weights.resident_bytes + comfy.model_management.get_free_memory(denoiser.device)
-                weights.fit(min(budget, room - weights.workspace_bytes))
-                weights.complete(comfy.utils.ProgressBar(1).update_absolute)
-            weights.fit(budget)
-        finally:
-            self._fit(weights.planned_bytes)
+        (cache := self.model.diffusion_model.cache).drop_stale()
+        if weights.absent:
+            budget = weights.planned_bytes + weights.slot_bytes + cache.resident_bytes if budget is None else budget
+            # On a full card, the last parts wait in RAM while the room is needed for building.
+            room = weights.resident_bytes + comfy.model_management.get_free_memory(denoiser.device)
+            weights.fit(min(budget, room - weights.workspace_bytes))
+            weights.complete(denoiser.ops, comfy.utils.ProgressBar(1).update_absolute)
+        if budget is not None:
+            self._fit(budget)
 
     def load(
         self,
@@ -69,19 +66,15 @@ class QuickDiTPatcher(ModelPatcher):
         force_patch_weights: bool = False,
         full_load: bool = False,
     ) -> None:
-        denoiser = self.model.denoiser
-        denoiser.move_to(device_to or self.load_device)
+        self.model.denoiser.move_to(device_to or self.load_device)
         super().load(device_to, full_load=True)  # none of our weights are its to move; it runs the callbacks
         self.model.current_weight_patches_uuid = None  # or other patches would first send every weight to RAM
-        self._fit(denoiser.weights.planned_bytes)
-        self._bring_up_to_date(
-            math.inf if full_load else lowvram_model_memory - 2 * denoiser.weights.largest_part_bytes
-        )
+        self._bring_up_to_date(math.inf if full_load else lowvram_model_memory)
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
         """The host skips `load` for a model that is all there, whichever clone's patches it holds."""
         loaded = super().partially_load(*args, **kwargs)
-        self._bring_up_to_date(self.model.denoiser.weights.planned_bytes)
+        self._bring_up_to_date()
         return loaded
 
     def partially_unload(self, device_to: torch.device, memory_to_free: float = 0, *_args: Any, **_kwargs: Any) -> int:
@@ -95,16 +88,17 @@ class QuickDiTPatcher(ModelPatcher):
             self._fit(0)
 
     def pre_run(self) -> None:
-        self._bring_up_to_date(self.model.denoiser.weights.planned_bytes)
+        self._bring_up_to_date()
         super().pre_run()
-        if (streamed := self.model_size() - self.loaded_size()) > 0:
-            warn(
-                f"QuickDiT is short of VRAM: {streamed / GIB:.2f} of {self.model_size() / GIB:.2f} GiB of weights are "
-                "copied from RAM on every step. The picture is the same, but it takes longer."
-            )
+        # ControlNet has us loaded again in the middle of a job, by a call that knows nothing of the job's needs.
+        weights = self.model.denoiser.weights
+        self.model.weights_cap = weights.planned_bytes + weights.slot_bytes
+        weights.review_ram()
 
     def cleanup(self) -> None:
         self.model.diffusion_model.end_job()
+        self.model.weights_cap = math.inf
+        self.model.denoiser.weights.review_ram()
         super().cleanup()
 
     def add_object_patch(self, name: str, obj: object) -> None:

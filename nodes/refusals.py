@@ -25,13 +25,3 @@ def check_patcher(patcher: Any) -> None:
     for what, names in routes.items():
         if names:
             refuse(what, names)
-
-
-def check_call(transformer_options: dict[str, Any], control: object) -> None:
-    for key, what in (("patches", "model patches"), ("patches_replace", "block replacements")):
-        if names := [name for name, patches in transformer_options.get(key, {}).items() if patches]:
-            refuse(what, names)
-    if transformer_options.get("optimized_attention_override") is not None:
-        refuse("attention overrides", ["optimized_attention_override"])
-    if control is not None:
-        refuse("ControlNet conditioning")

@@ -9,6 +9,7 @@ from comfy.patcher_extension import WrappersMP
 from ..engine.host_layers import allocate_constants
 from ..kernels.operations import operations_for
 from .notices import show, warn
+from .records import last_run
 
 
 class Tally:
@@ -33,6 +34,7 @@ class Tally:
             report += f", and left {self.passed_on.total()} to ComfyUI: {reasons}"
         elif not self.taken:
             report = f"No call reached QuickDiT's {self._what}: a later node replaced it, or this model bypasses it"
+        last_run.note(self._what, report)
         tell: Callable[[str], None] = show if self.taken else warn
         tell(report)
         return result

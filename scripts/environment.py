@@ -68,7 +68,7 @@ def _fetch_comfyui() -> None:
         with tarfile.open(next(folder.glob("*.tar.gz"))) as archive:
             archive.extractall(folder, filter="data")
         shutil.copytree(folder / COMFYUI_INSIDE, VENV / "ComfyUI", dirs_exist_ok=True)
-    lines = (VENV / "ComfyUI" / "requirements.txt").read_text().splitlines()
+    lines = (VENV / "ComfyUI" / "requirements.txt").read_text(encoding="utf-8").splitlines()
     _pip(
         "install",
         "--quiet",

@@ -71,6 +71,13 @@ def sharded(oracle, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def comfyui_path():
+    if "COMFYUI_PATH" not in os.environ:
+        pytest.fail("Set COMFYUI_PATH to a ComfyUI checkout, or run scripts/test.py, which fetches one.")
+    return os.path.realpath(os.environ["COMFYUI_PATH"])
+
+
+@pytest.fixture(scope="session")
 def elsewhere(tmp_path_factory):
     """Options for a subprocess that imports this checkout as `quickdit`, and compiles instead of interpreting."""
     folder = tmp_path_factory.mktemp("elsewhere")

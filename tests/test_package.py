@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -35,6 +36,17 @@ def test_imports_go_one_way(layer):
                 assert not any(name.startswith(forbidden) for name in names), path
 
 
+def test_only_the_promised_names_are_exported_and_the_manual_has_each():
+    from quickdit import engine, kernels
+
+    mxfp8 = {"MXFP8Tensor", "ensure_mxfp8_scale_dtype", "mxfp8_gemm", "validate_mxfp8_tensor"}
+    manual = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+    for package, promised in [(engine, {"load"}), (kernels, mxfp8 | {"attention_workspace", "quantized_attention"})]:
+        reachable = {name for name, value in vars(package).items() if callable(value)}
+        shown = ", ".join(re.findall(f"from {package.__name__} import (.*)", manual)).split(", ")
+        assert set(package.__all__) == reachable == set(shown) == promised
+
+
 def test_the_root_imports_nothing_heavy_and_the_engine_needs_no_triton(elsewhere, checkpoint):
     script = f"""
 import sys, quickdit
@@ -48,3 +60,10 @@ print(model.step(model.prefill(torch.ones(1, 2, 48), (2, 3)), torch.ones(1, 64, 
     output = subprocess.check_output([sys.executable, "-c", script], text=True, **elsewhere)
     assert "[1, 64, 2, 3]" in output
     assert "torch operations" in output
+
+
+def test_every_message_in_the_troubleshooting_page_is_one_that_the_product_gives():
+    source = " ".join(path.read_text(encoding="utf-8") for layer in LAYERS for path in (ROOT / layer).rglob("*.py"))
+    rows = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8"), re.M)
+    assert len(rows) > 10
+    assert [message for row in rows for message in re.findall("`(.*?)`", row) if message not in source] == []

@@ -10,9 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.formats.int8 import RotatedInt8, row_panels
+from ...kernels.formats import Quantized
+from ...kernels.formats.quantized import row_panels
 from .formats import FLOATS, FORMATS, FP8, Options
 from .model_files import ModelFiles
+from .native import READERS, own_precision
 from .tensor_file import Entry, TensorFile
 
 # A key that each model has once. Whatever stands before it is the prefix of all its keys.
@@ -48,6 +50,15 @@ class Checkpoint:
             return self._markers[layer]
         stored_as = self.entries[f"{layer}.weight"].type
         return {"format": "float8_e4m3fn" if stored_as == FP8[0] else "float8_e5m2"} if stored_as in FP8 else {}
+
+    def own_precision(self, layer: str) -> str | None:
+        """Of a layer that `checked_parts` has passed."""
+        return own_precision(self.options(layer), lambda part: self.entries.get(f"{layer}.{part}"))
+
+    def holds(self, layer: str, precision: str) -> bool:
+        """Whether `rows` gives the layer's own codes in that precision."""
+        own = self.own_precision(layer)
+        return own == precision or (own is not None and (self.options(layer)["format"], precision) in READERS)
 
     def checked_parts(self, layer: str, shape: tuple[int, ...]) -> list[str]:
         """The tensors that make up a layer. Refuses, from the header alone, one that `rows` could not read."""
@@ -87,21 +98,24 @@ class Checkpoint:
         }
         return sorted(self.entries.keys() - read - {"scaled_fp8"})
 
-    def rows(self, layer: str, shape: tuple[int, ...], device: torch.device) -> Iterator[Tensor | RotatedInt8]:
-        """A layer in panels of rows: floats, or codes where the file has them on the kernels' grid."""
+    def rows(
+        self, layer: str, shape: tuple[int, ...], device: torch.device, precision: str
+    ) -> Iterator[Tensor | Quantized]:
+        """A layer in panels of rows: floats, or codes where the file has them in `precision` or on INT8's grid."""
         parts = {part: self._read(f"{layer}.{part}", device) for part in self.checked_parts(layer, shape)}
-        options = self.options(layer)
-        peaks: list[Tensor] = []
+        options, peaks = self.options(layer), list[Tensor]()
+        native = READERS.get((options["format"], precision)) if self.holds(layer, precision) else None
         for rows in row_panels(shape, device):
-            panel: Tensor | RotatedInt8
             if options and len(shape) == 2:
                 panel = FORMATS[options["format"]].decode(parts, rows, options)
             else:
                 panel = parts["weight"][rows].float()
             if isinstance(panel, Tensor):
                 panel = panel[..., : shape[-1]]
-            peaks += torch.aminmax(panel if isinstance(panel, Tensor) else panel.scale)
-            yield panel
+            peaks += torch.aminmax(
+                panel if isinstance(panel, Tensor) else panel.scale
+            )  # why kept codes are decoded too
+            yield native(parts, rows, options) if native else panel
         if not torch.stack(peaks).isfinite().all():
             raise self.error(f"{layer} holds NaN or infinity, so the file is damaged")
 

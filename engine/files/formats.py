@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.formats.int8 import RotatedInt8
+from ...kernels.formats import RotatedInt8
+from ...kernels.fp8.exponents import swizzled_shape, unswizzle
+from ...kernels.fp8.twin import widen
 from ...kernels.hadamard import GROUP, convrot
 
 FLOATS = ("BF16", "F16", "F32", "F64")
@@ -28,6 +30,7 @@ class Part(NamedTuple):
 class Format(NamedTuple):
     parts: Callable[[int, int, Options], dict[str, Part]]  # of a layer [N, K]; ValueError if the options cannot be
     decode: Callable[[Parts, slice, Options], Tensor | RotatedInt8]  # some rows: in fp32, maybe with padding columns
+    bits: int = 8  # of `weight`, for each value
 
 
 def _round_up(size: int, multiple: int) -> int:
@@ -38,7 +41,7 @@ def _row_scale(n: int) -> Part:
     return Part(FLOATS, [(n, 1), (n,), *SCALAR])
 
 
-def _scale_of(parts: Parts, name: str, rows: slice) -> Tensor:
+def scale_of(parts: Parts, name: str, rows: slice) -> Tensor:
     return parts[name].float().flatten().expand(len(parts["weight"]))[rows]
 
 
@@ -48,34 +51,26 @@ def _fields(packed: Tensor, bits: int) -> Tensor:
     return (packed.view(torch.uint8)[..., None] >> shifts & (1 << bits) - 1).flatten(1).int()
 
 
-def _rotation_group(options: Options) -> int:
+def rotation_group(options: Options) -> int:
     return options.get("convrot_groupsize", GROUP)
 
 
 def _check_rotation(k: int, options: Options) -> None:
-    group = _rotation_group(options)
+    group = rotation_group(options)
     if type(group) is not int or group not in (4, 16, 64, 256, 1024, 4096) or k % group:
         raise ValueError(f"its convrot_groupsize, {group!r}, must be a power of 4 that divides {k}")
 
 
 def _rotated(codes: Tensor, scale: Tensor, options: Options) -> Tensor | RotatedInt8:
     """Where the rotation is the kernels' own, the codes are kept as they are."""
-    if (group := _rotation_group(options)) == GROUP:
+    if (group := rotation_group(options)) == GROUP:
         return RotatedInt8(codes.to(torch.int8), scale)
     return convrot(codes * scale[:, None], group)
 
 
 def _swizzled(n: int, k: int, block: int, types: tuple[str, ...]) -> Part:
-    rows, columns = _round_up(n, 128), _round_up(k // block, 4)
+    rows, columns = swizzled_shape(n, k, block)
     return Part(types, [(rows, columns), (rows * columns,)])
-
-
-def _block_scales(parts: Parts, rows: slice, blocks: int) -> Tensor:
-    """Bytes [rows, blocks, 1], from cuBLAS's layout of tiles of 128 x 4."""
-    columns, first = _round_up(blocks, 4), rows.start // 128
-    tiles = parts["weight_scale"].view(torch.uint8).view(-1, columns // 4, 32, 4, 4)[first : -(-rows.stop // 128)]
-    scales = tiles.permute(0, 3, 2, 1, 4).reshape(-1, columns)
-    return scales[rows.start - 128 * first : rows.stop - 128 * first, :blocks, None].contiguous()
 
 
 def _int8_parts(n: int, k: int, options: Options) -> dict[str, Part]:
@@ -85,7 +80,7 @@ def _int8_parts(n: int, k: int, options: Options) -> dict[str, Part]:
 
 
 def _decode_int8(parts: Parts, rows: slice, options: Options) -> Tensor | RotatedInt8:
-    codes, scale = parts["weight"][rows], _scale_of(parts, "weight_scale", rows)
+    codes, scale = parts["weight"][rows], scale_of(parts, "weight_scale", rows)
     return _rotated(codes, scale, options) if options.get("convrot") else codes * scale[:, None]
 
 
@@ -95,7 +90,7 @@ def _fp8_parts(n: int, k: int, options: Options) -> dict[str, Part]:
 
 def _decode_fp8(parts: Parts, rows: slice, options: Options) -> Tensor:
     values = parts["weight"][rows].float()
-    return values * _scale_of(parts, "weight_scale", rows)[:, None] if "weight_scale" in parts else values
+    return values * scale_of(parts, "weight_scale", rows)[:, None] if "weight_scale" in parts else values
 
 
 def _mxfp8_parts(n: int, k: int, options: Options) -> dict[str, Part]:
@@ -104,9 +99,8 @@ def _mxfp8_parts(n: int, k: int, options: Options) -> dict[str, Part]:
 
 
 def _decode_mxfp8(parts: Parts, rows: slice, options: Options) -> Tensor:
-    blocks = parts["weight"][rows].float().unflatten(1, (-1, 32))
-    powers = (_block_scales(parts, rows, blocks.shape[1]).int() << 23).view(torch.float32)
-    return (blocks * powers).flatten(1)
+    codes = parts["weight"][rows]
+    return widen(codes, unswizzle(parts["weight_scale"], rows, codes.shape[1] // 32))
 
 
 def _nvfp4_parts(n: int, k: int, options: Options) -> dict[str, Part]:
@@ -122,7 +116,7 @@ def _nvfp4_parts(n: int, k: int, options: Options) -> dict[str, Part]:
 def _decode_nvfp4(parts: Parts, rows: slice, options: Options) -> Tensor:
     codes = _fields(parts["weight"][rows], 4).unflatten(1, (-1, 2)).flip(2).flatten(1)  # the even column is high
     blocks = torch.tensor([*E2M1, *(-level for level in E2M1)], device=codes.device)[codes].unflatten(1, (-1, 16))
-    scales = _block_scales(parts, rows, blocks.shape[1]).view(torch.float8_e4m3fn).float()
+    scales = unswizzle(parts["weight_scale"], rows, blocks.shape[1])[..., None].view(torch.float8_e4m3fn).float()
     values = (blocks * (scales * parts["weight_scale_2"].float().flatten())).flatten(1)
     if (input_scale := parts.get("pre_quant_scale")) is not None:  # ComfyUI multiplies the layer's input by it
         values = values[:, : input_scale.numel()] * input_scale.float()
@@ -153,13 +147,13 @@ def _grouped(bits: int) -> Format:
         levels = parts["weight_codebook"].float()[codes] if "weight_codebook" in parts else codes - (1 << bits - 1)
         relative = relative.view(torch.float8_e4m3fn) if relative.dtype == torch.uint8 else relative
         grid = (levels.unflatten(1, (relative.shape[1], -1)) * relative.float()[..., None]).round().clamp(-127, 127)
-        scale = _scale_of(parts, "weight_s_channel", rows) + 0 * grid.sum((1, 2))  # a NaN must not hide in the codes
+        scale = scale_of(parts, "weight_s_channel", rows) + 0 * grid.sum((1, 2))  # a NaN must not hide in the codes
         if "weight_correction" not in parts:
             return _rotated(grid.flatten(1), scale, options)
         rotated = grid * scale[:, None, None] + parts["weight_correction"].T[rows, :, None].float()
-        return convrot(rotated.flatten(1), _rotation_group(options))
+        return convrot(rotated.flatten(1), rotation_group(options))
 
-    return Format(parts_of, decode)
+    return Format(parts_of, decode, bits)
 
 
 def _w4a4_parts(n: int, k: int, options: Options) -> dict[str, Part]:
@@ -169,7 +163,7 @@ def _w4a4_parts(n: int, k: int, options: Options) -> dict[str, Part]:
 
 def _decode_w4a4(parts: Parts, rows: slice, options: Options) -> Tensor | RotatedInt8:
     signed = (_fields(parts["weight"][rows], 4) ^ 8) - 8
-    return _rotated(signed, _scale_of(parts, "weight_scale", rows), options)
+    return _rotated(signed, scale_of(parts, "weight_scale", rows), options)
 
 
 FORMATS = {
@@ -177,15 +171,8 @@ FORMATS = {
     "float8_e4m3fn": Format(_fp8_parts, _decode_fp8),
     "float8_e5m2": Format(_fp8_parts, _decode_fp8),
     "mxfp8": Format(_mxfp8_parts, _decode_mxfp8),
-    "nvfp4": Format(_nvfp4_parts, _decode_nvfp4),
+    "nvfp4": Format(_nvfp4_parts, _decode_nvfp4, 4),
     "asym_w4a8_int8": _grouped(4),
     "w6a8_int8": _grouped(6),
-    "convrot_w4a4": Format(_w4a4_parts, _decode_w4a4),
+    "convrot_w4a4": Format(_w4a4_parts, _decode_w4a4, 4),
 }
-INT8_MARKER = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": GROUP}
-
-
-def is_kernel_format(options: Options) -> bool:
-    """Whether the INT8 kernels run this layer as its file means it to be run."""
-    rotated = bool(options.get("convrot")) and _rotation_group(options) == GROUP
-    return options.get("format") == "int8_tensorwise" and rotated

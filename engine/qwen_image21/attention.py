@@ -1,6 +1,7 @@
 """Who attends to whom: within the prefix, and from the target to the stored prefix and itself."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -10,13 +11,17 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.attention.runs import KeyRun
 from ...kernels.operations import Operations
+from ...kernels.tensors import Tensors
 from .layout import Segment
 
 # cuDNN builds a plan for each new length. Prefill meets a length only once, so it would never win that time back.
 PREFILL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
+Sdpa = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]  # a block's index, q, k, v [S, H, D], a mask
 
-class FloatRun(NamedTuple):
+
+@dataclass(frozen=True)
+class FloatRun(Tensors):
     keys: Tensor  # [S, H, D]
     values: Tensor  # [S, H, D]
 
@@ -24,12 +29,25 @@ class FloatRun(NamedTuple):
 StoredRun = KeyRun | FloatRun
 
 
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
+def _torch_sdpa(_block: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
     q, k, v = (x[None].transpose(1, 2) for x in (q, k, v))
     return F.scaled_dot_product_attention(q, k, v, mask)[0].transpose(0, 1).contiguous()
 
 
-def attend_within_prefix(segments: Sequence[Segment], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+class Attending(NamedTuple):
+    kind: str  # "8bit" or "exact"
+    sdpa: Sdpa = _torch_sdpa  # for all that is not 8-bit
+    owner: object = None  # whose `sdpa` it is, if not torch's
+
+    @property
+    def identity(self) -> object:
+        """Equal where a prefix would be."""
+        return self.kind, self.owner
+
+
+def attend_within_prefix(
+    attending: Attending, segments: Sequence[Segment], block: int, q: Tensor, k: Tensor, v: Tensor
+) -> Tensor:
     """Always unquantized: it runs once, and every step inherits its error."""
     out, start = q.new_empty(q.shape), 0
     with sdpa_kernel(PREFILL_BACKENDS):
@@ -37,22 +55,22 @@ def attend_within_prefix(segments: Sequence[Segment], q: Tensor, k: Tensor, v: T
             end, causal = start + len(segment.positions), None
             if segment.text is not None:
                 causal = q.new_ones(end - start, end, dtype=torch.bool).tril(start)
-            out[start:end], start = _sdpa(q[start:end], k[:end], v[:end], causal), end
+            out[start:end], start = attending.sdpa(block, q[start:end], k[:end], v[:end], causal), end
     return out
 
 
-def store_run(ops: Operations, attention: str, k: Tensor, v: Tensor) -> StoredRun:
+def store_run(ops: Operations, attending: Attending, k: Tensor, v: Tensor) -> StoredRun:
     # Copied, because a view would keep q alive too.
-    return ops.quantize_keys(k, v) if attention == "8bit" else FloatRun(k.clone(), v.clone())
+    return ops.quantize_keys(k, v) if attending.kind == "8bit" else FloatRun(k.clone(), v.clone())
 
 
 def attend_from_target(
-    ops: Operations, attention: str, prefix: StoredRun | None, q: Tensor, k: Tensor, v: Tensor
+    ops: Operations, attending: Attending, prefix: StoredRun | None, block: int, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
     if isinstance(prefix, FloatRun):
-        return _sdpa(q, torch.cat([prefix.keys, k]), torch.cat([prefix.values, v]))
-    if attention == "exact":
-        return _sdpa(q, k, v)
+        return attending.sdpa(block, q, torch.cat([prefix.keys, k]), torch.cat([prefix.values, v]), None)
+    if attending.kind == "exact":
+        return attending.sdpa(block, q, k, v, None)
     target, out = ops.quantize_keys(k, v), q.new_empty(q.shape)
     ops.attend(ops.quantize_queries(q, prefix, target), prefix, target, out)
     return out

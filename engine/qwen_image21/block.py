@@ -1,32 +1,29 @@
 """The transformer block. Every precision, on every device, runs this code."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from ...kernels.formats.linear import Linear
+from ...kernels.formats.linear import Linear, Rows
 from ...kernels.operations import Operations
+from ...kernels.tensors import Tensors
 from .config import EPS, HEAD_DIM
 
+PANEL_ROWS = 16384  # of a layer at a time. Fixed, since torch's products give other bits at other sizes
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v -> the result, each [S, H, D]
 
 
-class BlockWeights(NamedTuple):
+@dataclass(frozen=True)
+class BlockWeights(Tensors):
+    hidden: int  # the MLP's width
     qkv: Linear
     q_norm: Tensor  # [D]
     k_norm: Tensor  # [D]
     out: Linear
     gate_up: Linear
     down: Linear
-
-    @property
-    def nbytes(self) -> int:
-        return sum(part.nbytes for part in self)
-
-    def to(self, device: torch.device) -> "BlockWeights":
-        return BlockWeights._make(part.to(device) for part in self)
 
 
 class Modulation(NamedTuple):
@@ -41,11 +38,18 @@ class Modulation(NamedTuple):
 Spans = Sequence[tuple[slice, Modulation]]  # row ranges that together cover the sequence
 
 
+def _panels(spans: Spans, length: int) -> Iterator[tuple[slice, Modulation]]:
+    for rows, modulation in spans:
+        start, stop, _ = rows.indices(length)
+        for first in range(start, stop, PANEL_ROWS):
+            yield slice(first, min(first + PANEL_ROWS, stop)), modulation
+
+
 def project_heads(ops: Operations, x: Tensor, weights: BlockWeights, spans: Spans, rope: Tensor) -> tuple[Tensor, ...]:
     """x [S, width] -> q, k and v [S, H, D], as views of one buffer."""
-    qkv = x.new_empty(len(x), weights.qkv.shape[0])
-    for rows, modulation in spans:
-        weights.qkv.apply(ops, x[rows], qkv[rows], modulation=modulation.scale1, eps=EPS)
+    qkv = x.new_empty(len(x), 3 * x.shape[1])
+    for rows, modulation in _panels(spans, len(x)):
+        weights.qkv.apply(ops, Rows(x[rows], modulation.scale1, EPS), qkv[rows])
     q, k, v = qkv.view(len(x), 3, -1, HEAD_DIM).unbind(1)
     ops.norm_rope_(q, k, weights.q_norm, weights.k_norm, rope, EPS)
     return q, k, v
@@ -56,9 +60,10 @@ def run_block_(
 ) -> None:
     """Updates x [S, width] in place."""
     attended = attend(*project_heads(ops, x, weights, spans, rope)).flatten(1)
-    for rows, modulation in spans:
+    for rows, modulation in _panels(spans, len(x)):
         stream = x[rows]
-        weights.out.apply(ops, attended[rows], stream, gate=modulation.gate1)
-        hidden = x.new_empty(len(stream), weights.down.shape[1])
-        weights.gate_up.apply(ops, stream, hidden, modulation=modulation.scale2, eps=EPS)
-        weights.down.apply(ops, hidden, stream, gate=modulation.gate2)
+        weights.out.apply(ops, Rows(attended[rows]), stream, modulation.gate1)
+        hidden = x.new_empty(len(stream), weights.hidden)
+        weights.gate_up.apply(ops, Rows(stream, modulation.scale2, EPS), hidden)
+        weights.down.apply(ops, Rows(hidden), stream, modulation.gate2)
+        del hidden  # before the next panel's

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass, replace
 
+from ...kernels.gemm import Epilogue
 from ...kernels.hadamard import GROUP
+from ...kernels.selfcheck import Use
 from ..files.checkpoint import Checkpoint
 from ..files.kinds import kind_of
 from ..files.model_files import read_json
+from ..files.notices import format_notices, unread_notices
 from .layout import AXES
 
 EPS = 1e-6
@@ -29,6 +32,12 @@ class Config:
     @property
     def heads(self) -> int:
         return self.width // HEAD_DIM
+
+    @property
+    def uses(self) -> list[Use]:
+        """Of a block's four products."""
+        modulated = [Use(epilogue, self.width, modulated=True) for epilogue in (Epilogue.STORE, Epilogue.SWIGLU)]
+        return [*modulated, Use(Epilogue.ADD_GATED, self.width), Use(Epilogue.ADD_GATED, self.hidden)]
 
     def fused(self, fused_mlp: bool = True) -> "Config":
         return replace(self, fused_mlp=fused_mlp)
@@ -116,7 +125,18 @@ def _sizes_of(checkpoint: Checkpoint) -> Config:
     return config
 
 
-def check_int8_widths(checkpoint: Checkpoint, config: Config) -> None:
+def check_quantizable(checkpoint: Checkpoint, config: Config) -> None:
     if config.width % GROUP or config.hidden % GROUP:
         widths = f"{config.width} and {config.hidden}"
-        raise checkpoint.error(f"int8 needs widths in multiples of {GROUP}, not {widths}. Use precision 'exact'")
+        raise checkpoint.error(f"quantizing needs widths in multiples of {GROUP}, not {widths}. Use precision 'exact'")
+
+
+def files_precision(checkpoint: Checkpoint, config: Config) -> str | None:
+    """That of all block linears. A file that mixes them has none, and runs as int8, which harms no layer much."""
+    found = {checkpoint.own_precision(layer) for layer in config.layer_shapes() if is_block_linear(layer)}
+    return found.pop() if len(found) == 1 else None
+
+
+def file_notices(checkpoint: Checkpoint, config: Config, precision: str) -> list[str]:
+    linears = list(filter(is_block_linear, shapes := config.layer_shapes()))
+    return unread_notices(checkpoint, shapes) + format_notices(checkpoint, linears, precision)

@@ -7,105 +7,131 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...kernels.gpu import running_on
-from ...kernels.operations import Operations, operations_for
-from ..non_finite import AfterBlock, all_finite, raise_with_cause
-from ..residency import Residency
-from .attention import StoredRun, attend_from_target, attend_within_prefix, store_run
+from ...kernels.gpu import name_of, running_on
+from ...kernels.operations import FUSED, Operations, operations_for
+from ..memory.residency import Residency
+from ..memory.shelf import Shelf
+from ..non_finite import AfterBlock, all_finite, finite_flag, raise_with_cause
+from ..paths import Choices, Path, proven_path
+from . import memory
+from .attention import Attending, StoredRun, attend_from_target, attend_within_prefix, store_run
 from .block import project_heads, run_block_
 from .config import Config
 from .ends import Ends
 from .inputs import Prompt
-from .layout import Size, lay_out, rope_table
+from .layout import Size, rope_table
 
 OnBlock = Callable[[], None]  # called after each block; it may raise to interrupt
 
 
 class RowPrefix(NamedTuple):
-    runs: list[StoredRun]  # each block's keys and values; none if the prefix has no tokens
+    runs: Shelf  # each block's keys and values; none if the prefix has no tokens
     target: Size
     target_rope: Tensor  # [h * w, D / 2, 2]
 
 
 class Denoiser:
-    def __init__(self, config: Config, weights: Residency, precision: str, attention: str, dtype: torch.dtype) -> None:
+    def __init__(self, config: Config, weights: Residency, ops: Operations, path: Path, dtype: torch.dtype) -> None:
         """`weights` holds the ends, then each block."""
-        self.config, self.weights = config, weights
-        self.precision, self.attention, self.dtype = precision, attention, dtype
-        self.ops = operations_for(weights.device)
+        self.config, self.weights, self.ops, self.path, self.dtype = config, weights, ops, path, dtype
 
     @property
     def device(self) -> torch.device:
         return self.weights.device
 
     def move_to(self, device: torch.device) -> None:
-        if device != self.device:
-            self.ops = operations_for(device)
-            self.weights.move_to(device)
+        if device == self.device:
+            return
+        ops, wanted = operations_for(device), Choices(self.path.precision, self.path.attention)
+        if wanted.precision == "mxfp8" and ops.tuning != self.ops.tuning:
+            raise ValueError(f"this mxfp8 model is laid out for {name_of(self.device)}. Load it again for {device}")
+        proven_path(wanted, None, ops, device, self.dtype, self.config.uses)
+        self.ops = ops
+        self.weights.move_to(device)
 
-    def describe(self) -> str:
-        place = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else f"the {self.device.type}"
-        return f"precision {self.precision}, attention {self.attention}, {self.ops.name} on {place}"
+    def describe(self, attention: str) -> str:
+        return f"precision {self.path.precision}, attention {attention}, {self.ops.name} on {name_of(self.device)}"
 
-    def prefill(self, prompt: Prompt, on_block: OnBlock) -> RowPrefix:
+    def working_bytes(self, tokens: int, attention: str) -> int:
+        """What a pass over that many tokens needs of VRAM, besides the weights and prefixes."""
+        path = self.path.precision, self.ops.name == FUSED, attention
+        return memory.activation_bytes(self.config, tokens, *path, self.dtype) + memory.SLACK
+
+    def run_sizes(self, tokens: int, attention: str) -> list[int]:
+        return memory.run_sizes(self.config, tokens, attention, self.dtype, self.ops.tuning)
+
+    def empty_prefix(self, prompt: Prompt, attention: str) -> Shelf:
+        return Shelf(self.run_sizes(prompt.tokens, attention), self.device, self.weights.ram)
+
+    def target_rope(self, prompt: Prompt) -> Tensor:
+        return rope_table(prompt.lay_out()[1], self.device)
+
+    def prefill(self, prompt: Prompt, attending: Attending, runs: Shelf, on_block: OnBlock) -> None:
+        """Fills `runs`, from `empty_prefix`."""
+        flags: list[Tensor] = []
+
+        def keep(block: int, run: StoredRun) -> None:
+            flags.append(finite_flag(run))
+            runs.put(block, run)
+
+        def repeat(ops: Operations, after_block: AfterBlock) -> list[Tensor]:
+            flags.clear()
+            self._prefill(prompt, attending, keep, ops, after_block)
+            return flags
+
         with running_on(self.device):
-            prefix = self._prefill(prompt, self.ops, lambda _: on_block())
-            if not all_finite(prefix.runs):
+            if prompt.tokens and not all_finite(torch.stack(repeat(self.ops, lambda _: on_block()))):
                 references = {f"references[{i}]": reference for i, reference in enumerate(prompt.references)}
-                inputs = {"context": prompt.context[prompt.mask], **references}
-                raise_with_cause("prefill", inputs, self.ops, partial(self._prefill, prompt))
-        return prefix
+                raise_with_cause("prefill", {"context": prompt.context[prompt.mask], **references}, self.ops, repeat)
 
-    def step(self, prefix: RowPrefix, latent: Tensor, sigma: Tensor, on_block: OnBlock) -> Tensor:
+    def step(self, prefix: RowPrefix, latent: Tensor, sigma: Tensor, attending: Attending, on_block: OnBlock) -> Tensor:
         """latent [channels, h, w] at a scalar noise level -> its velocity."""
+        repeat = partial(self._step, prefix, latent, sigma, attending)
         with running_on(self.device):
-            velocity = self._step(prefix, latent, sigma, self.ops, lambda _: on_block())
-            if not all_finite(velocity):
-                repeat = partial(self._step, prefix, latent, sigma)
+            if not all_finite(velocity := repeat(self.ops, lambda _: on_block())):
                 stage = f"the step at sigma {sigma.item():.4g}"
                 raise_with_cause(stage, {"latent": latent, "sigma": sigma}, self.ops, repeat)
         return velocity
 
-    def _prefill(self, prompt: Prompt, ops: Operations, after_block: AfterBlock) -> RowPrefix:
-        sizes = [(reference.shape[1], reference.shape[2]) for reference in prompt.references]
-        segments, target_positions = lay_out(prompt.mask, sizes, prompt.slots, prompt.target)
-        prefix = RowPrefix([], prompt.target, rope_table(target_positions, self.device))
-        if not segments:
-            return prefix
-
-        ends: Ends = self.weights.fetch(0)
-        x = torch.cat(
-            [
-                ends.embed_text(prompt.context[segment.text].to(self.device, self.dtype))
-                if segment.reference is None
-                else ends.embed_image(prompt.references[segment.reference].to(self.device, self.dtype))
-                for segment in segments
-            ]
-        )
+    def _prefill(
+        self,
+        prompt: Prompt,
+        attending: Attending,
+        keep: Callable[[int, StoredRun], None],
+        ops: Operations,
+        after_block: AfterBlock,
+    ) -> None:
+        segments, ends = prompt.lay_out()[0], self.weights.fetch(0)
+        x = torch.cat(ends.embed_prefix(prompt, segments))
         rope = rope_table(torch.cat([segment.positions for segment in segments]), self.device)
-        spans = [(slice(None), ends.modulate(torch.zeros((), device=self.device))[0])]
+        spans = [(slice(None), ends.modulate(ends.embed_time(torch.zeros(())))[0])]
 
-        def store_and_attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            prefix.runs.append(store_run(ops, self.attention, k, v))
-            return attend_within_prefix(segments, q, k, v)
+        def store_and_attend(block: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            keep(block, store_run(ops, attending, k, v))
+            return attend_within_prefix(attending, segments, block, q, k, v)
 
-        for block in range(1, self.config.blocks):
-            run_block_(ops, x, self.weights.fetch(block), spans, rope, store_and_attend)
-            after_block(x)
-        # Nothing reads the prefix's output, so the last block stops at its keys and values.
-        _, k, v = project_heads(ops, x, self.weights.fetch(self.config.blocks), spans, rope)
-        prefix.runs.append(store_run(ops, self.attention, k, v))
-        after_block(x)
-        return prefix
+        with self.weights.in_turn(1) as blocks:
+            for block, weights in enumerate(blocks):
+                if block < self.config.blocks - 1:
+                    run_block_(ops, x, weights, spans, rope, partial(store_and_attend, block))
+                else:  # nothing reads the prefix's output, so the last block stops at its keys and values
+                    keep(block, store_run(ops, attending, *project_heads(ops, x, weights, spans, rope)[1:]))
+                after_block(x)
 
     def _step(
-        self, prefix: RowPrefix, latent: Tensor, sigma: Tensor, ops: Operations, after_block: AfterBlock
+        self,
+        prefix: RowPrefix,
+        latent: Tensor,
+        sigma: Tensor,
+        attending: Attending,
+        ops: Operations,
+        after_block: AfterBlock,
     ) -> Tensor:
         ends: Ends = self.weights.fetch(0)
-        x = ends.embed_image(latent.to(self.device, self.dtype))
-        modulation, final_scale = ends.modulate(sigma.to(self.device, torch.float32))
-        for block in range(self.config.blocks):
-            attend = partial(attend_from_target, ops, self.attention, prefix.runs[block] if prefix.runs else None)
-            run_block_(ops, x, self.weights.fetch(1 + block), [(slice(None), modulation)], prefix.target_rope, attend)
-            after_block(x)
+        with self.weights.in_turn(1) as blocks, prefix.runs.in_turn() as runs:
+            x, (modulation, final_scale) = ends.embed_image(latent), ends.modulate(ends.embed_time(sigma))
+            for block, weights in enumerate(blocks):
+                attend = partial(attend_from_target, ops, attending, next(runs, None), block)
+                run_block_(ops, x, weights, [(slice(None), modulation)], prefix.target_rope, attend)
+                after_block(x)
         return ends.velocity(x, final_scale, prefix.target)

@@ -1,5 +1,6 @@
 """Checks what a caller passes, and splits a batch into rows that each run alone."""
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,9 +9,11 @@ import torch
 from torch import Tensor
 
 from .config import Config
-from .layout import Size
+from .layout import Segment, Size, lay_out
 
-MAX_REFERENCES = 16
+MAX_REFERENCES, MAX_BATCH = 16, 1024
+# A token is 16 x 16 pixels.
+MAX_TOKENS = {"text": 16_384, "picture": 131_072, "references": 524_288}
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,11 +26,40 @@ class Prompt:
     slots: tuple[int, ...]
     target: Size
 
-    def equals(self, other: "Prompt") -> bool:
-        if (self.slots, self.target) != (other.slots, other.target):
-            return False
-        mine, theirs = ((p.mask, p.context, *p.references) for p in (self, other))
-        return all(a.device == b.device and torch.equal(a, b) for a, b in zip(mine, theirs, strict=True))
+    @property
+    def tokens(self) -> int:
+        """Of its prefix."""
+        return int(self.mask.sum()) + sum(reference.shape[1:].numel() for reference in self.references)
+
+    def content(self) -> tuple[object, Tensor]:
+        """What tells its prefix from any other: an outline, and a copy of its tensors' bytes, on their device.
+
+        Of the target's size only the parity counts, and only for references.
+        """
+        tensors, parity = (self.context, *self.references), [side % 2 for side in self.target if self.references]
+        outline = self.slots, parity, self.mask.numpy().tobytes(), [(x.shape, x.dtype) for x in tensors]
+        flat = [x.detach().to(self.context.device).reshape(-1).contiguous() for x in tensors]
+        return outline, torch.cat([x.view(torch.uint8) for x in flat if len(x)] or [self.mask[:0].byte()])
+
+    def lay_out(self) -> tuple[list[Segment], Tensor]:
+        sizes = [(reference.shape[1], reference.shape[2]) for reference in self.references]
+        return lay_out(self.mask, sizes, self.slots, self.target)
+
+
+def check_batch(batch: int) -> None:
+    if batch > MAX_BATCH:
+        raise ValueError(f"the batch has {batch:,} pictures, and the limit is {MAX_BATCH:,}")
+
+
+def check_limits(text: int, target: Sequence[int], references: Sequence[Tensor]) -> None:
+    """It looks at shapes only."""
+    if len(references) > MAX_REFERENCES:
+        raise ValueError(f"there are {len(references)} references, and the model takes at most {MAX_REFERENCES}")
+    counts = text, math.prod(target), sum(reference.shape[2:].numel() for reference in references)
+    for (name, limit), count in zip(MAX_TOKENS.items(), counts, strict=True):
+        if count > limit:
+            unit = "" if name == "text" else " of 16 x 16 pixels"
+            raise ValueError(f"there are {count:,} tokens{unit} in the {name}, and the limit is {limit:,}")
 
 
 def check_shape(name: str, tensor: object, expected: Sequence[int | str], hint: str = "") -> None:
@@ -74,13 +106,12 @@ def split_prompts(
     size = _integers("target", target)
     if len(size) != 2 or min(size) < 1:
         raise ValueError(f"target must be the latent's (h, w), each at least 1, not {size}")
-    if len(references) > MAX_REFERENCES:
-        raise ValueError(f"there are {len(references)} references, and the model takes at most {MAX_REFERENCES}")
     for index, reference in enumerate(references):
         name = f"references[{index}]"
         check_shape(name, reference, ["B", config.channels, "h", "w"], ". Is it from this model's VAE?")
         if len(reference) not in (1, batch) or not reference.numel():
             raise ValueError(f"{name} must be a batch of 1 or {batch} pictures, but has shape {list(reference.shape)}")
+    check_limits(text_length, size, references)
     all_slots = _checked_slots(slots, len(references), text_length)
     if mask is None:
         mask = torch.ones(batch, text_length, dtype=torch.bool)

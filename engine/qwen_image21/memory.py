@@ -5,8 +5,12 @@ import math
 import torch
 
 from ...kernels.attention.workspace import key_regions, size_of
+from ...kernels.formats import FORMAT_OF_PRECISION
 from ...kernels.gpu import Tuning
-from .config import HEAD_DIM, Config, is_block_linear
+from .block import PANEL_ROWS
+from .config import HEAD_DIM, Config
+
+SLACK = 384 << 20  # bytes, for libraries' workspaces and for free memory that lies in pieces
 
 
 def part_of(layer: str) -> int:
@@ -14,24 +18,33 @@ def part_of(layer: str) -> int:
     return 1 + int(layer.split(".")[1]) if layer.startswith("transformer_blocks.") else 0
 
 
-def part_sizes(config: Config, precision: str, dtype: torch.dtype) -> list[int]:
-    sizes = [0] * (1 + config.blocks)
-    for layer, shape in config.layer_shapes().items():
-        as_int8 = precision == "int8" and is_block_linear(layer)
-        sizes[part_of(layer)] += shape[0] * (shape[1] + 4) if as_int8 else math.prod(shape) * dtype.itemsize
-    return sizes
+def part_sizes(config: Config, precision: str, dtype: torch.dtype, tuning: Tuning) -> list[int]:
+    ends = sum(math.prod(shape) for layer, shape in config.layer_shapes().items() if not part_of(layer))
+    width, hidden = config.width, config.hidden
+    linears = sum(
+        n * k * dtype.itemsize if precision == "exact" else FORMAT_OF_PRECISION[precision].arranged_bytes(n, k, tuning)
+        for n, k in [(3 * width, width), (width, width), (2 * hidden, width), (width, hidden)]
+    )
+    return [ends * dtype.itemsize, *[linears + 2 * HEAD_DIM * dtype.itemsize] * config.blocks]
 
 
-def prefix_bytes(config: Config, tokens: int, attention: str, dtype: torch.dtype, tuning: Tuning) -> int:
-    """One prompt's stored keys and values."""
-    if attention == "8bit" and tokens:
-        return config.blocks * size_of(key_regions(config.heads, tokens, HEAD_DIM, tuning))
-    return config.blocks * 2 * tokens * config.width * dtype.itemsize
+def run_sizes(config: Config, tokens: int, attention: str, dtype: torch.dtype, tuning: Tuning) -> list[int]:
+    """Of one prompt's stored keys and values, block by block."""
+    if not tokens:
+        return []
+    if attention == "8bit":
+        return [size_of(key_regions(config.heads, tokens, HEAD_DIM, tuning))] * config.blocks
+    return [2 * tokens * config.width * dtype.itemsize] * config.blocks
 
 
-def activation_bytes(config: Config, tokens: int, fused: bool, attention: str, dtype: torch.dtype) -> int:
-    """An upper estimate for a step or a prefill, whichever has more `tokens`. `fused` is for INT8 on the kernels."""
-    if fused:
-        attending = (8 if attention == "8bit" else 11) * config.width  # exact attention joins prefix and target
-        return tokens * max(attending, 2 * config.width + 2 * config.hidden) * dtype.itemsize
-    return tokens * (8 * config.width + 4 * config.hidden) * 4
+def activation_bytes(
+    config: Config, tokens: int, precision: str, fused: bool, attention: str, dtype: torch.dtype
+) -> int:
+    """An upper estimate for a step or a prefill, whichever has more `tokens`, on the kernels or on their twins."""
+    panel = min(tokens, PANEL_ROWS) * config.hidden
+    expanded = 2 * config.hidden * config.width * precision.startswith("int4")  # the largest weight, as INT8
+    if not fused:
+        return (8 * tokens * config.width + 4 * panel) * 4 + 20 * expanded
+    attending = (8 if attention == "8bit" else 11) * tokens * config.width  # exact attention joins prefix and target
+    mlp = 2 * tokens * config.width + {"exact": 5, "int4-a4": 3}.get(precision, 2) * panel
+    return max(attending, mlp) * dtype.itemsize + expanded

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 
 from ...kernels.formats.dense import DenseLinear
-from ...kernels.formats.int8 import Int8Linear, RotatedInt8
 from ...kernels.formats.linear import Linear
 from ...kernels.gemm import Epilogue
+from ...kernels.gpu import Tuning
+from ...kernels.operations import Operations
 from ..files.checkpoint import open_checkpoint
 from ..files.hashes import stamp_of
 from ..files.model_files import ModelFiles
@@ -22,7 +23,8 @@ from .ends import LAYER_OF_FIELD, Ends
 class WeightSource:
     """Builds any part again from the pristine file, so no float copy is kept for LoRAs to start from."""
 
-    def __init__(self, files: ModelFiles, config: Config, precision: str, dtype: torch.dtype) -> None:
+    def __init__(self, files: ModelFiles, config: Config, precision: str, dtype: torch.dtype, tuning: Tuning) -> None:
+        self._tuning = tuning
         self._files, self._config, self._precision, self._dtype = files, config, precision, dtype
         self._stamps = [stamp_of(path) for path in files.weights]
 
@@ -30,20 +32,21 @@ class WeightSource:
         return memory.part_of(layer)
 
     def part_sizes(self) -> list[int]:
-        return memory.part_sizes(self._config, self._precision, self._dtype)
+        return memory.part_sizes(self._config, self._precision, self._dtype, self._tuning)
 
     def workspace_bytes(self, edited: bool) -> int:
         """An upper estimate for building a part. An adapter's maths holds several fp32 copies of the largest layer."""
-        return max(map(math.prod, self._config.fused().layer_shapes().values())) * (20 if edited else 6)
+        largest = max(map(math.prod, self._config.fused().layer_shapes().values()))
+        return largest * (20 if edited else 10 if self._precision == "int4-a4" else 6)
 
     def build(
-        self, parts: Sequence[int], edits: Mapping[str, Edit], device: torch.device
+        self, parts: Sequence[int], edits: Mapping[str, Edit], ops: Operations, device: torch.device
     ) -> Iterator[tuple[int, Ends | BlockWeights]]:
         self._require_unchanged()
         with open_checkpoint(self._files) as checkpoint:
             reader = LayerReader(checkpoint, self._config.sources(), edits, device)
             for part in parts:
-                built = self._block(reader, part - 1) if part else self._ends(reader)
+                built = self._block(reader, ops, part - 1) if part else self._ends(reader)
                 self._require_unchanged()
                 yield part, built
                 del built
@@ -55,15 +58,16 @@ class WeightSource:
     def _ends(self, reader: LayerReader) -> Ends:
         return Ends(**{field: reader.floats(layer, self._dtype) for field, layer in LAYER_OF_FIELD.items()})
 
-    def _block(self, reader: LayerReader, index: int) -> BlockWeights:
+    def _block(self, reader: LayerReader, ops: Operations, index: int) -> BlockWeights:
         block = f"transformer_blocks.{index}"
 
         def linear(epilogue: Epilogue, *names: str) -> Linear:
             if self._precision == "exact":
-                return DenseLinear(torch.cat([reader.floats(f"{block}.{n}", self._dtype) for n in names]), epilogue)
-            return Int8Linear.arrange(RotatedInt8.stack(reader.int8(f"{block}.{name}") for name in names), epilogue)
+                return DenseLinear(epilogue, torch.cat([reader.floats(f"{block}.{n}", self._dtype) for n in names]))
+            return reader.quantized(self._precision, *(f"{block}.{name}" for name in names)).arrange(ops, epilogue)
 
         return BlockWeights(
+            hidden=self._config.hidden,
             qkv=linear(Epilogue.STORE, "attn.to_q", "attn.to_k", "attn.to_v"),
             q_norm=reader.floats(f"{block}.attn.norm_q", self._dtype),
             k_norm=reader.floats(f"{block}.attn.norm_k", self._dtype),

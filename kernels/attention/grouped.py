@@ -8,7 +8,8 @@ from torch import Tensor
 
 from ..gpu import available_bytes, running_on
 from ..operations import Operations, launch_problem, operations_for
-from .workspace import plan
+from ..selfcheck import Check, attention_check, require
+from .workspace import HEAD_DIMS, plan
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ALWAYS_FITS = 64 << 20  # bytes; asking the driver what is free would take longer than such a call
@@ -34,13 +35,20 @@ def quantized_attention(
     _check(q, k, v, key_mask, scale)
     if problem := launch_problem(q.device):
         warnings.warn(f"QuickDiT's attention runs on slow torch operations: {problem}", stacklevel=2)
-    return attend_in_groups(operations_for(q.device), q, k, v, key_mask, scale, budget, q.stride(1) < q.stride(2))
+    require(ops := operations_for(q.device), q.device, check_for(q, key_mask))
+    return attend_in_groups(ops, q, k, v, key_mask, scale, budget, q.stride(1) < q.stride(2))
+
+
+def check_for(q: Tensor, key_mask: Tensor | None) -> Check:
+    return attention_check(q.dtype, q.shape[3], key_mask is not None)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: float | None) -> None:
     if q.ndim != 4 or k.ndim != 4 or k.shape != v.shape or (*q.shape[:2], q.shape[3]) != (*k.shape[:2], k.shape[3]):
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, v))
         raise ValueError(f"q must be [B, H, Sq, D], and k and v [B, H, Sk, D], but they are {shapes}")
+    if q.shape[3] not in HEAD_DIMS:
+        raise ValueError(f"the head size must be 64 or 128, not {q.shape[3]}")
     if q.dtype not in DTYPES or len({(x.dtype, x.device) for x in (q, k, v)}) > 1:
         kinds = ", ".join(f"{x.dtype} on {x.device}" for x in (q, k, v))
         raise ValueError(f"q, k and v must be all bf16, fp16 or fp32, on one device, but they are {kinds}")
@@ -63,8 +71,12 @@ def attend_in_groups(
     scale: float | None,
     budget: float | None,
     tokens_first: bool,
+    at_least: int = 0,
 ) -> Tensor:
-    """With `tokens_first`, the result's memory is [B, S, H, D]."""
+    """With `tokens_first`, the result's memory is [B, S, H, D].
+
+    With `at_least`, that many bytes count as free, and so does one head's need.
+    """
     if not q.numel() or not k.numel():
         return torch.zeros_like(q)
     (batch, heads, q_len, head_dim), k_len = q.shape, k.shape[2]
@@ -74,7 +86,8 @@ def attend_in_groups(
     workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, budget)
     if budget is None and q.is_cuda and workspace.nbytes > ALWAYS_FITS:
         # Asked beforehand, since Windows would spill to RAM instead of failing.
-        free = max(0, available_bytes(q.device) - q.nbytes)
+        floor = at_least and max(at_least, plan(1, 1, q_len, k_len, head_dim, ops.tuning, None).nbytes)
+        free = max(floor, available_bytes(q.device) - q.nbytes)
         workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, free)
     out = q.new_empty(batch, q_len, heads, head_dim).transpose(1, 2) if tokens_first else q.new_empty(q.shape)
     while True:

@@ -137,6 +137,9 @@ def attention_kernel(
 
     if counts_ptr is not None:
         mass = tl.where(count + prefix_length > 0, mass, 1.0)
+    # Loaded again, and volatile so that it is: kept through the loop, they would take 64 registers.
+    value_scale = tl.load(target_value_scale_ptr + of_head, volatile=True)
+    value_mean = tl.load(target_value_mean_ptr + of_head, volatile=True)
     out = acc * (1 / mass)[:, None] * value_scale[None, :] + value_mean[None, :]
     tl.store(row_pointers(out_ptr, out_strides, head, row_heads, row, D), out, (row < rows)[:, None])
 

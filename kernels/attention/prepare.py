@@ -180,7 +180,7 @@ def quantize_keys(k: Tensor, v: Tensor, mask: Tensor | None = None, *, tuning: T
     order = None if mask is None else (~mask).contiguous().view(torch.uint8).argsort(dim=1, stable=True)
     counts = None if mask is None else mask.sum(1, dtype=torch.int32)
     tensors = allocate(key_regions(heads, length, head_dim, tuning), k.device)
-    run = KeyRun._make([*tensors, length, counts])
+    run = KeyRun.of(tensors, length, counts)
     statistics = run.keys.view(torch.float32)  # spent before the keys are written
     sizes = {"counts_ptr": counts, "length": length, "row_heads": k.shape[-2], "T": tile, "D": head_dim}
     layout = {"k_strides": strides_of(k), "v_strides": strides_of(v), "order_ptr": order, "heads": heads, **sizes}

@@ -1,10 +1,14 @@
 """The quantized forms of queries, keys and values that attention reads. H counts heads across batch rows."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from ..tensors import Tensors
 
 VALUE_PEAK = 448.0  # the largest FP8 e4m3 number
 SMALLEST_VALUE_SCALE = 1e-12  # a constant channel must not divide by zero
@@ -14,7 +18,8 @@ NEGLIGIBLE_MEAN = 1 / 128
 WEIGHT_BOOST = 8.0  # softmax weights are kept times 2^8, which lifts small ones out of FP8's subnormals
 
 
-class KeyRun(NamedTuple):
+@dataclass(frozen=True)
+class KeyRun(Tensors):
     """Keys and values of consecutive tokens, in tiles of T, centred on their own means and zero-padded.
 
     A padding key scores 0 and its value is 0, so it adds only a known amount to softmax's denominator, which
@@ -29,6 +34,11 @@ class KeyRun(NamedTuple):
     value_mean: Tensor  # fp32 [H, D]
     length: int
     counts: Tensor | None = None  # int32 [B]: under a mask, the run starts with this many keys, and the rest is unused
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor], length: int, counts: Tensor | None) -> "KeyRun":
+        keys, key_scale, key_mean, values, value_scale, value_mean = tensors
+        return cls(keys, key_scale, key_mean, values, value_scale, value_mean, length, counts)
 
 
 class Queries(NamedTuple):

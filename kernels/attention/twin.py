@@ -32,7 +32,7 @@ def _heads_of(x: Tensor) -> list[Tensor]:
 def quantize_keys(k: Tensor, v: Tensor, mask: Tensor | None = None, *, tuning: Tuning) -> KeyRun:
     """k and v [S, H, D] or [S, B, H, D]. `mask` [B, S] is true where a key counts; only a target may have one."""
     tensors = allocate(key_regions(k.shape[1:-1].numel(), len(k), k.shape[-1], tuning), k.device)
-    run = KeyRun._make([*tensors, len(k), None if mask is None else mask.sum(1, dtype=torch.int32)])
+    run = KeyRun.of(tensors, len(k), None if mask is None else mask.sum(1, dtype=torch.int32))
     tiles, tile = run.keys.shape[1:3]
 
     def centred_tiles(x: Tensor, head: int, negligible: float = 0.0) -> tuple[Tensor, Tensor]:

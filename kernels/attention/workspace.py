@@ -85,6 +85,7 @@ def allocate(regions: Sequence[Region], device: torch.device) -> list[Tensor]:
     ]
 
 
+@lru_cache(64)
 def plan(
     batch: int, heads: int, q_len: int, k_len: int, head_dim: int, tuning: Tuning, budget: float | None
 ) -> Workspace:

@@ -1,6 +1,6 @@
 """Unquantized weights, multiplied by torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -8,41 +8,22 @@ from torch import Tensor
 
 from ..gemm import Epilogue
 from ..operations import Operations
+from .linear import Linear, Rows
 
 
 @dataclass(frozen=True)
-class DenseLinear:
+class DenseLinear(Linear):
     weight: Tensor  # [N, K]
-    epilogue: Epilogue
 
-    @property
-    def shape(self) -> torch.Size:
-        return self.weight.shape
-
-    @property
-    def nbytes(self) -> int:
-        return self.weight.nbytes
-
-    def to(self, device: torch.device) -> "DenseLinear":
-        return replace(self, weight=self.weight.to(device))
-
-    def apply(
-        self,
-        ops: Operations,
-        x: Tensor,
-        out: Tensor,
-        *,
-        modulation: Tensor | None = None,
-        eps: float = 0.0,
-        gate: Tensor | None = None,
-    ) -> None:
+    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Tensor | None = None) -> None:
+        x, modulation, eps = rows
         if modulation is not None:
             x = F.layer_norm(x, x.shape[1:], 1 + modulation, eps=eps)
         if self.epilogue is Epilogue.SWIGLU:
             gates, ups = F.linear(x, self.weight).chunk(2, dim=1)
             torch.mul(F.silu(gates), ups, out=out)
         elif self.epilogue is Epilogue.ADD_GATED:
-            assert gate is not None
-            out.addcmul_(F.linear(x, self.weight), gate)
+            assert vector is not None
+            out.addcmul_(F.linear(x, self.weight), vector)
         else:
             torch.mm(x, self.weight.T, out=out)

@@ -1,36 +1,30 @@
 """What a block asks of a weight, whatever its format."""
 
-from typing import Protocol
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..gemm import Epilogue
 from ..operations import Operations
+from ..tensors import Tensors
 
 
-class Linear(Protocol):
-    """A bias-free layer [N, K] with its epilogue. A SwiGLU weight is given gate rows first."""
+class Rows(NamedTuple):
+    """A layer's input: x or, with a modulation, LayerNorm(x) * (1 + modulation)."""
 
-    @property
-    def epilogue(self) -> Epilogue: ...
+    x: Tensor  # [M, K]
+    modulation: Tensor | None = None  # [K]
+    eps: float = 0.0
 
-    @property
-    def shape(self) -> torch.Size: ...
 
-    @property
-    def nbytes(self) -> int: ...
+@dataclass(frozen=True)
+class Linear(Tensors, ABC):
+    """A weight [N, K] as the kernels read it, with its epilogue."""
 
-    def to(self, device: torch.device) -> "Linear": ...
+    epilogue: Epilogue
 
-    def apply(
-        self,
-        ops: Operations,
-        x: Tensor,
-        out: Tensor,
-        *,
-        modulation: Tensor | None = None,
-        eps: float = 0.0,
-        gate: Tensor | None = None,
-    ) -> None:
-        """x [M, K] through the layer into `out`. With `modulation` [K], x is first LayerNorm(x) * (1 + modulation)."""
+    @abstractmethod
+    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Tensor | None = None) -> None:
+        """`vector` [N] is the epilogue's gate or bias."""

@@ -1,6 +1,8 @@
-"""INT8 x INT8 matrix products, with what follows them in a block folded into the epilogue."""
+"""Quantized matrix products, with what follows them in a block folded into the epilogue."""
 
 from enum import IntEnum
+
+from torch import Tensor
 
 # A SwiGLU weight alternates this many gate rows with as many up rows, so one thread holds both halves of a product.
 SWIGLU_RUN = 64
@@ -11,3 +13,18 @@ class Epilogue(IntEnum):
     SWIGLU = 1  # out = silu(y's gate half) * y's up half
     ADD_GATED = 2  # out += vector * y
     BIASED = 3  # out = y + vector
+
+
+def in_epilogue_order(rows: Tensor, epilogue: Epilogue) -> Tensor:
+    """Anything [N, ...] that goes with a weight's rows, which for SwiGLU come gate rows first."""
+    return rows.unflatten(0, (2, -1, SWIGLU_RUN)).transpose(0, 1).flatten(0, 2) if epilogue is Epilogue.SWIGLU else rows
+
+
+def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: int) -> tuple[int, int, int]:
+    """M, N and K, which must be a multiple of `depth`."""
+    (m, k), n = a.shape, len(b)
+    if b.shape[1] != k or k % depth or out.shape != (m, n // 2 if epilogue is Epilogue.SWIGLU else n):
+        raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} transposed into {tuple(out.shape)}")
+    if not (a.is_contiguous() and b.is_contiguous() and out.stride(1) == 1):
+        raise ValueError(f"a, b and out need dense rows: got strides {a.stride()}, {b.stride()}, {out.stride()}")
+    return m, n, k

@@ -1,12 +1,34 @@
+"""In fp32, which exists on every device, and holds integer sums exactly up to 2^24."""
+
+from collections.abc import Callable
+
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..fp8.exponents import BLOCK, unswizzle
+from ..fp8.twin import widen
+from ..nibbles import unpack_scaled
 from . import SWIGLU_RUN, Epilogue
 
 PANEL = 2048  # weight rows widened to fp32 at a time
 
 
-def int8_gemm(
+def _finish(product: Callable[[slice], Tensor], n: int, out: Tensor, epilogue: Epilogue, vector: Tensor | None) -> None:
+    """`product` gives the columns of y for some of the weight's `n` rows."""
+    for start in range(0, n, PANEL):
+        y = product(panel := slice(start, min(start + PANEL, n)))
+        if epilogue is Epilogue.SWIGLU:
+            gates, ups = y.unflatten(1, (-1, 2, SWIGLU_RUN)).unbind(2)
+            out[:, start // 2 : panel.stop // 2] = (F.silu(gates) * ups).flatten(1)
+        elif vector is None:
+            out[:, panel] = y
+        elif epilogue is Epilogue.ADD_GATED:
+            out[:, panel] += (y * vector[panel].float()).to(out.dtype)
+        else:
+            out[:, panel] = y + vector[panel].float()
+
+
+def row_scaled_gemm(
     a: Tensor,
     a_scale: Tensor,
     b: Tensor,
@@ -16,17 +38,45 @@ def int8_gemm(
     vector: Tensor | None = None,
 ) -> None:
     """y = (a [M, K] * a_scale [M]) @ (b [N, K] * b_scale [N]).T, left in `out` as `epilogue` says; `vector` [N]."""
-    # fp32 exists on every device, and holds these integer sums exactly up to 2^24.
     rows = a.float()
-    if vector is not None and epilogue is Epilogue.ADD_GATED:
-        b_scale = b_scale * vector.float()
-    for start in range(0, len(b), PANEL):
-        panel = slice(start, start + PANEL)
-        y = F.linear(rows, b[panel].float()) * a_scale[:, None] * b_scale[panel]
-        if epilogue is Epilogue.SWIGLU:
-            gates, ups = y.unflatten(1, (-1, 2, SWIGLU_RUN)).unbind(2)
-            out[:, start // 2 : (start + PANEL) // 2] = (F.silu(gates) * ups).flatten(1)
-        elif epilogue is Epilogue.ADD_GATED:
-            out[:, panel] += y.to(out.dtype)
-        else:
-            out[:, panel] = y if vector is None else y + vector[panel].float()
+    _finish(lambda n: F.linear(rows, b[n].float()) * a_scale[:, None] * b_scale[n], len(b), out, epilogue, vector)
+
+
+def block_scaled_gemm(
+    a: Tensor,
+    a_swizzled: Tensor,
+    b: Tensor,
+    b_swizzled: Tensor,
+    out: Tensor,
+    epilogue: Epilogue,
+    vector: Tensor | None = None,
+) -> None:
+    """The same for MXFP8 operands."""
+    blocks = -(-a.shape[1] // BLOCK)
+    rows = widen(a, unswizzle(a_swizzled, slice(0, len(a)), blocks))
+    _finish(lambda n: F.linear(rows, widen(b[n], unswizzle(b_swizzled, n, blocks))), len(b), out, epilogue, vector)
+
+
+def int4_gemm(
+    a: Tensor,
+    a_scales: Tensor,
+    projected: Tensor,
+    b: Tensor,
+    b_multiples: Tensor,
+    b_scale: Tensor,
+    up: Tensor,
+    out: Tensor,
+    epilogue: Epilogue,
+    vector: Tensor | None = None,
+) -> None:
+    """The same for packed INT4 operands, plus the bf16 branch `projected` [M, rank] @ `up` [N, rank].T.
+
+    a_scales: fp32 [M, K / 64]. b's scales are `b_multiples`, int8 [N, K / 64], of `b_scale` [N].
+    """
+    rows = unpack_scaled(a, a_scales)
+
+    def product(n: slice) -> Tensor:
+        branch = F.linear(projected.float(), up[n].float())
+        return F.linear(rows, unpack_scaled(b[n], b_multiples[n])) * b_scale[n] + branch
+
+    _finish(product, len(b), out, epilogue, vector)

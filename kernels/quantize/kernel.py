@@ -1,14 +1,26 @@
-import math
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..hadamard import GROUP, convrot_factor
-from ..primitives import magnitude_bits, to_int8
+from ..hadamard import convrot_factor
+from ..nibbles import INT4_GROUP
+from ..primitives import SMALLEST_PEAK, magnitude_bits, peak_of, rounded, to_int8
+from . import INT4_PEAK
+from .rows import load_row, row_options
 
-LARGEST_CHUNK = 4096
+GROUP, PEAK = tl.constexpr(INT4_GROUP), tl.constexpr(INT4_PEAK)
+
+
+@triton.jit
+def _load_factor(factor_ptr: tl.tensor) -> tl.tensor:
+    sixteen = tl.arange(0, 16)
+    return tl.load(factor_ptr + sixteen[:, None] * 16 + sixteen[None, :])
+
+
+@triton.jit
+def _in_file_order(x: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.reshape(x, (x.shape[0] // 256, 16, 16)), (0, 2, 1)), (x.shape[0],))
 
 
 @triton.jit
@@ -32,32 +44,12 @@ def rotate_quantize_kernel(
     CHUNKS: tl.constexpr,
     FILE_ORDER: tl.constexpr,
 ) -> None:
-    """One program a row. The row stays in registers as power-of-two chunks, so it is read once."""
-    row = tl.program_id(0).to(tl.int64)
-    columns, sixteen = tl.arange(0, CHUNK), tl.arange(0, 16)
-    factor = tl.load(factor_ptr + sixteen[:, None] * 16 + sixteen[None, :])
-    chunks = ()  # type: tuple
-    for i in tl.static_range(CHUNKS):
-        chunks += (tl.load(x_ptr + row * x_stride + i * CHUNK + columns),)
-
-    if modulation_ptr is not None:
-        total, squares = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
-        for i in tl.static_range(CHUNKS):
-            total += chunks[i].to(tl.float32)
-        mean = tl.sum(total) / (CHUNK * CHUNKS)
-        for i in tl.static_range(CHUNKS):
-            centred = chunks[i].to(tl.float32) - mean
-            squares += centred * centred
-        inverse_deviation = tl.rsqrt(tl.sum(squares) / (CHUNK * CHUNKS) + eps)
-
+    row, columns, factor = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK), _load_factor(factor_ptr)
+    chunks = load_row(x_ptr + row * x_stride, modulation_ptr, eps, CHUNK, CHUNKS)
     rotated = ()  # type: tuple
     peaks = tl.zeros((CHUNK,), tl.int32)
     for i in tl.static_range(CHUNKS):
-        chunk = chunks[i]
-        if modulation_ptr is not None:
-            modulation = tl.load(modulation_ptr + i * CHUNK + columns).to(tl.float32)
-            chunk = (chunk.to(tl.float32) - mean) * inverse_deviation * (1 + modulation)
-        rotated += (_rotate(chunk, factor, CHUNK),)
+        rotated += (_rotate(chunks[i], factor, CHUNK),)
         peaks = tl.maximum(peaks, magnitude_bits(rotated[i]))
 
     peak = tl.max(peaks).to(tl.float32, bitcast=True)
@@ -65,29 +57,53 @@ def rotate_quantize_kernel(
     for i in tl.static_range(CHUNKS):
         codes = to_int8(rotated[i], peak)
         if FILE_ORDER:
-            codes = tl.reshape(tl.permute(tl.reshape(codes, (CHUNK // 256, 16, 16)), (0, 2, 1)), (CHUNK,))
+            codes = _in_file_order(codes)
         tl.store(codes_ptr + (row * CHUNKS + i) * CHUNK + columns, codes)
+
+
+@triton.jit
+def quantize_int4_kernel(
+    x_ptr: tl.tensor,
+    modulation_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    packed_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    rotated_ptr: tl.tensor,
+    x_stride: tl.tensor,
+    eps: tl.tensor,
+    CHUNK: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> None:
+    row, factor = tl.program_id(0).to(tl.int64), _load_factor(factor_ptr)
+    chunks = load_row(x_ptr + row * x_stride, modulation_ptr, eps, CHUNK, CHUNKS)
+    for i in tl.static_range(CHUNKS):
+        rotated = _in_file_order(_rotate(chunks[i], factor, CHUNK).to(tl.bfloat16))
+        tl.store(rotated_ptr + (row * CHUNKS + i) * CHUNK + tl.arange(0, CHUNK), rotated)
+    # Read back, because Triton 3.6 takes a wrong maximum along a group in the layout that the rotation leaves.
+    tl.debug_barrier()
+    within = tl.arange(0, CHUNK // GROUP)[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
+    for i in tl.static_range(CHUNKS):
+        place = row * CHUNKS + i
+        groups = tl.load(rotated_ptr + place * CHUNK + within).to(tl.float32)
+        peaks = peak_of(groups, 1)
+        tl.store(scales_ptr + place * (CHUNK // GROUP) + tl.arange(0, CHUNK // GROUP), peaks / PEAK)
+        codes = rounded(tl.clamp(groups * tl.fdiv(PEAK, tl.maximum(peaks, SMALLEST_PEAK))[:, None], -7.0, 7.0)) & 15
+        even, odd = tl.split(tl.reshape(codes, (CHUNK // 2, 2)))
+        tl.store(packed_ptr + place * (CHUNK // 2) + tl.arange(0, CHUNK // 2), (even | odd << 4).to(tl.uint8))
 
 
 def rotate_quantize(
     x: Tensor, modulation: Tensor | None, eps: float, file_order: bool = False
 ) -> tuple[Tensor, Tensor]:
-    rows, width = x.shape
-    if width % GROUP or x.stride(1) != 1:
-        raise ValueError(f"x needs dense rows of a multiple of {GROUP}: got {tuple(x.shape)}, strides {x.stride()}")
-    codes, scale = x.new_empty(rows, width, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
-    chunk = math.gcd(width, LARGEST_CHUNK)
-    rotate_quantize_kernel[(rows,)](
-        x,
-        modulation,
-        convrot_factor(x.device, torch.bfloat16),
-        codes,
-        scale,
-        x_stride=x.stride(0),
-        eps=eps,
-        CHUNK=chunk,
-        CHUNKS=width // chunk,
-        FILE_ORDER=file_order,
-        num_warps=min(4 if width <= 3 * LARGEST_CHUNK else 8, chunk // GROUP),  # the row must fit their registers
-    )
+    options, factor = row_options(x), convrot_factor(x.device, torch.bfloat16)
+    codes, scale = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    rotate_quantize_kernel[(len(x),)](x, modulation, factor, codes, scale, eps=eps, FILE_ORDER=file_order, **options)
     return codes, scale
+
+
+def quantize_int4(x: Tensor, modulation: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    (rows, width), options, factor = x.shape, row_options(x), convrot_factor(x.device, torch.bfloat16)
+    packed, rotated = x.new_empty(rows, width // 2, dtype=torch.uint8), x.new_empty(x.shape, dtype=torch.bfloat16)
+    scales = x.new_empty(rows, width // INT4_GROUP, dtype=torch.float32)
+    quantize_int4_kernel[(rows,)](x, modulation, factor, packed, scales, rotated, eps=eps, **options)
+    return packed, scales, rotated

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 
+import comfy_kitchen as ck
 import pytest
 import torch
 from safetensors import safe_open
@@ -12,6 +13,7 @@ from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
 from quickdit.cli import main
 from quickdit.engine.files import hashes
+from quickdit.kernels.formats import FORMAT_OF_PRECISION
 from quickdit.tests.support.devices import assert_same_codes
 from quickdit.tests.support.fake_hub import folder_pin, sha256
 from quickdit.tests.support.oracle import fuse_mlp, velocity
@@ -43,7 +45,7 @@ def die(done, total):
     if done > total / 2 and list(Path(sys.argv[2]).parent.glob("*.part")):
         os._exit(9)
 
-convert(find_files(Path(sys.argv[1])), Path(sys.argv[2]), None, die)
+convert(find_files(Path(sys.argv[1])), Path(sys.argv[2]), "int8", None, die)
 """
 
 
@@ -66,13 +68,52 @@ def test_it_writes_what_comfy_kitchen_would_and_records_its_source(checkpoint, w
     assert torch.equal(velocity(converted), velocity(checkpoint))
 
 
-def test_comfyuis_own_layers_decode_it_to_our_weights(weights, converted, saved, tmp_path, elsewhere):
+@pytest.mark.parametrize("precision, bound", [("int8", 0.01), ("mxfp8", 0.03)])  # 0.30 has no W4A8
+def test_comfyuis_own_layers_decode_it_to_our_weights(
+    checkpoint, weights, saved, tmp_path, elsewhere, precision, bound
+):
+    converted = tmp_path / "new.sft"
+    assert main(["convert", str(checkpoint), str(converted), "--precision", precision]) == 0
     arguments = [os.environ["COMFYUI_PATH"], converted, tmp_path / "decoded"]
     subprocess.run([sys.executable, "-c", READ_BY_COMFYUI, *arguments], check=True, **elsewhere)
     decoded, original = load_file(tmp_path / "decoded"), fuse_mlp(weights)
     assert len(decoded) == 2 * 6
-    assert all(relative_error(weight, original[key]) < 0.01 for key, weight in decoded.items())
+    assert all(relative_error(weight, original[key]) < bound for key, weight in decoded.items())
     assert relative_error(velocity(converted, "exact"), velocity(saved(original | decoded), "exact")) < 1e-5
+
+
+@pytest.mark.parametrize("precision", ["mxfp8", "int4"])
+def test_comfy_kitchen_decodes_the_other_formats_to_our_weights(checkpoint, weights, tmp_path, precision, caplog):
+    path, again = tmp_path / "new.safetensors", tmp_path / "again.safetensors"
+    assert main(["convert", str(checkpoint), str(path), "--precision", precision]) == 0
+    file, original = load_file(path), fuse_mlp(weights)
+    theirs = quantized_by_kitchen(original, precision)
+    assert {key: (x.shape, x.itemsize) for key, x in file.items() if "comfy" not in key} == {
+        key: (x.shape, x.itemsize) for key, x in theirs.items() if "comfy" not in key
+    }
+    for key in (key.replace("comfy_quant", "weight") for key in file if key.endswith("comfy_quant")):
+        if precision == "mxfp8":
+            decoded = ck.dequantize_mxfp8(file[key], file[f"{key}_scale"].view(torch.float8_e8m0fnu), torch.float32)
+        else:
+            parts = (file[key + part] for part in ("", "_s_rel", "_s_channel", "_codebook"))
+            decoded = ck.dequantize_w4a8_int8_weight(*parts, output_dtype=torch.float32)
+        torch.testing.assert_close(decoded, FORMAT_OF_PRECISION[precision].quantize(original[key]).dequantize())
+    assert torch.equal(velocity(path), velocity(checkpoint, precision))
+    assert main(["convert", str(path), str(again), "--precision", precision]) == 0
+    assert torch.equal(velocity(again), velocity(path))
+    assert not caplog.text
+
+
+def test_halves_with_different_codebooks_run_as_they_are_and_are_converted_to_one(weights, saved, tmp_path, caplog):
+    file = quantized_by_kitchen(weights, "int4")
+    for layer in ("img_mlp.proj", "attn.to_v"):
+        file[f"transformer_blocks.0.{layer}.weight_codebook"] *= -0.5
+    source, path = saved(file), tmp_path / "new.safetensors"
+    assert torch.equal(velocity(source), velocity(source, "int4"))
+    assert relative_error(velocity(source), velocity(source, "exact")) < 0.04
+    assert main(["convert", str(source), str(path), "--precision", "int4"]) == 0
+    assert "transformer_blocks.0.img_mlp.gate_up again, since its halves have different codebooks" in caplog.text
+    assert relative_error(velocity(path), velocity(source, "exact")) < 0.06
 
 
 def test_the_bytes_do_not_depend_on_the_run_and_an_int8_source_is_kept(checkpoint, converted, sharded, tmp_path):

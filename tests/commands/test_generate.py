@@ -23,6 +23,13 @@ def test_generate_draws_with_a_progress_bar_and_says_it_is_a_demo(elsewhere, tmp
     assert [path.name for path in tmp_path.iterdir()] == ["out.png"]
 
 
+def test_a_path_that_a_windows_pipe_cannot_spell_is_no_failure(elsewhere, tmp_path):
+    command = [sys.executable, "-m", "quickdit.cli", "generate", "a cross", "--steps", "1", "-o", tmp_path / "é图.png"]
+    environment = elsewhere["env"] | {"PYTHONIOENCODING": "cp1252"}
+    printed = subprocess.check_output(command, cwd=elsewhere["cwd"], env=environment, encoding="cp1252")
+    assert printed.strip().endswith("é\\u56fe.png")
+
+
 @pytest.mark.parametrize("name, mode", [("a.png", "P"), ("a b.JPG", "RGB"), ("a.jpeg", "CMYK"), ("a.webp", "RGBA")])
 def test_a_reference_of_any_size_and_kind_is_edited_in_place(tmp_path, name, mode):
     picture, path = Image.new("RGB", (300, 200), "white"), str(tmp_path / name)

@@ -1,16 +1,14 @@
-import itertools
-
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw
 
+from quickdit.bench.pictures import REQUESTS
 from quickdit.demo import MODEL_PATH, codec, prompts
 from quickdit.demo.sampling import draw, schedule
 from quickdit.engine import load
 from quickdit.tests.support.judge import describe, ink_of
 
-EVERY_REQUEST = list(itertools.product(*prompts.CHOICES))
 STEPS = 12
 both_precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
 
@@ -31,12 +29,12 @@ def test_the_judge_can_say_no():
 @both_precisions
 def test_nine_in_ten_prompts_are_drawn(precision):
     model, wrong = load(MODEL_PATH, precision), []
-    for seed, wanted in enumerate(EVERY_REQUEST):
+    for seed, wanted in enumerate(REQUESTS):
         request = prompts.parse("a {} {} on a {} background".format(*wanted))
         if (seen := describe(draw(model, request, None, seed, STEPS))) != wanted:
             wrong.append((wanted, seen))
-    print(f"{precision}: {len(EVERY_REQUEST) - len(wrong)} of {len(EVERY_REQUEST)} prompts drawn; {model}")
-    assert len(wrong) <= len(EVERY_REQUEST) // 10, wrong
+    print(f"{precision}: {len(REQUESTS) - len(wrong)} of {len(REQUESTS)} prompts drawn; {model}")
+    assert len(wrong) <= len(REQUESTS) // 10, wrong
 
 
 @both_precisions

@@ -6,6 +6,7 @@ from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.tests.support.devices import DEVICE
 from quickdit.tests.support.oracle import CONTEXT_DIM, diffusers_model, diffusers_velocity
+from quickdit.tests.support.written_out import written_out
 
 # batch, text length, target, references' sizes, slots, masked text of each row
 CASES = {
@@ -50,3 +51,19 @@ def test_sizes_come_from_the_file(tmp_path):
     assert error(model, oracle, *CASES["masks"]) < 1e-4
     with pytest.raises(ValueError, match="multiples of 256, not 384 and 1152"):
         load(tmp_path / "three heads.safetensors", "int8")
+
+
+@pytest.mark.parametrize(
+    "target, sizes", [((3, 5), [(4, 4), (2, 7)]), ((45, 80), [(3, 5)]), ((63, 65), [(6, 3), (5, 5)])]
+)
+def test_sizes_that_diffusers_cannot_take_equal_its_layers_on_comfyuis_positions(oracle, checkpoint, target, sizes):
+    context, latent, slots = torch.randn(1, 6, CONTEXT_DIM), torch.randn(1, 64, *target), [2, 5][: len(sizes)]
+    references, model = [torch.randn(1, 64, *size) for size in sizes], load(checkpoint, "exact", dtype=torch.float32)
+    velocity = model.step(model.prefill(context, target, references, slots), latent, 0.5)
+    assert relative_error(velocity.cpu(), written_out(oracle, latent, 0.5, context, references, slots)) < 1e-4
+
+
+def test_those_layers_written_out_equal_diffusers_where_it_can_tell(oracle):
+    latent, inputs = torch.randn(1, 64, 4, 6), (torch.randn(1, 6, CONTEXT_DIM), [torch.randn(1, 64, 2, 4)], [3])
+    expected = diffusers_velocity(oracle, latent, torch.tensor([0.5]), *inputs)
+    assert relative_error(written_out(oracle, latent, 0.5, *inputs), expected) < 1e-4

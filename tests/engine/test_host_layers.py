@@ -15,8 +15,8 @@ def test_a_linear_on_a_files_weight_equals_comfy_kitchens(has_bias):
     expected = comfy_kitchen.int8_linear(
         x.contiguous(), weight.codes, weight.scale[:, None], bias, x.dtype, convrot=True
     )
-    assert relative_error(host_layers.int8_linear(x, weight, bias), expected) < 0.01
-    assert host_layers.int8_linear(x[:, :0], weight, bias).shape == (2, 0, 384)
+    assert relative_error(host_layers.quantized_linear(x, weight, bias), expected) < 0.01
+    assert host_layers.quantized_linear(x[:, :0], weight, bias).shape == (2, 0, 384)
 
 
 def test_an_mlp_sees_a_panel_at_a_time_and_gives_the_same_bits(monkeypatch):
@@ -24,7 +24,7 @@ def test_an_mlp_sees_a_panel_at_a_time_and_gives_the_same_bits(monkeypatch):
 
     def mlp(rows):
         seen.append(rows.shape[:-1].numel())
-        return host_layers.int8_linear(rows, weight, None)
+        return host_layers.quantized_linear(rows, weight, None)
 
     assert weight.codes.is_contiguous()  # as the kernels need, also for a single group
     expected = host_layers.in_row_panels(mlp, x)

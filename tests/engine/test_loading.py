@@ -9,8 +9,11 @@ from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.engine.loading import load_denoiser
+from quickdit.engine.paths import PRECISIONS
 from quickdit.kernels.formats.int8 import RotatedInt8
+from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.hadamard import transpose_groups
+from quickdit.kernels.operations import twins
 from quickdit.tests.support.devices import assert_same_codes
 from quickdit.tests.support.oracle import fuse_mlp, velocity
 
@@ -99,7 +102,7 @@ def test_a_wrong_tensor_is_named_with_its_file(weights, saved, quantized, key, v
 @pytest.mark.parametrize(
     "option, message",
     [
-        ({"precision": "fp8"}, "precision must be one of auto, exact, int8, not 'fp8'"),
+        ({"precision": "fp8"}, "precision must be one of auto, exact, int8, mxfp8, int4, int4-a4, not 'fp8'"),
         ({"attention": "sage"}, "attention must be one of auto, exact, 8bit, not 'sage'"),
         ({"dtype": torch.float16}, "activations overflow float16"),
         ({"device": "cuda:99"}, "device is 'cuda:99', but torch sees"),
@@ -115,7 +118,8 @@ def test_auto_attention_follows_the_precision(checkpoint):
     assert "precision exact, attention exact" in repr(load(checkpoint, " Exact"))
 
 
-@pytest.mark.parametrize("precision", ["exact", "int8"])
-def test_the_size_that_is_promised_is_the_size_that_is_built(checkpoint, precision):
-    weights = load_denoiser(checkpoint, precision, device="cpu").weights
+@pytest.mark.parametrize("generation", [86, 90, 120])
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_the_size_that_is_promised_is_the_size_that_is_built(checkpoint, precision, generation):
+    weights = load_denoiser(checkpoint, precision, device="cpu", ops=twins(TUNINGS[generation])).weights
     assert weights.nbytes == sum(weights.fetch(part).nbytes for part in range(3))

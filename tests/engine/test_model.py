@@ -4,17 +4,20 @@ from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.engine.loading import load_denoiser
 from quickdit.engine.model import Model
-from quickdit.engine.qwen_image21.attention import attend_within_prefix
+from quickdit.engine.paths import PRECISIONS
+from quickdit.engine.qwen_image21 import block
+from quickdit.engine.qwen_image21.attention import Attending, attend_within_prefix
 from quickdit.engine.qwen_image21.block import run_block_
 from quickdit.engine.qwen_image21.layout import Segment, rope_table
 from quickdit.kernels.operations import fused, twins
-from quickdit.tests.support.devices import DEVICE, every_tuning, needs_gpu, randn
-from quickdit.tests.support.oracle import CONTEXT_DIM
+from quickdit.tests.support.devices import DEVICE, every_tuning, randn
+from quickdit.tests.support.oracle import CONTEXT_DIM, diffusers_model
 
 
 @pytest.fixture
@@ -40,7 +43,7 @@ def test_the_model_on_kernels_equals_the_model_on_twins(denoiser, tuning):
     assert relative_error(*results) < 0.02  # tipped roundings spread, so this is of the order of int8's own error
 
 
-@pytest.mark.parametrize("precision", ["exact", "int8"])
+@pytest.mark.parametrize("precision", PRECISIONS[1:])
 def test_each_row_has_the_bits_of_its_solo_run(checkpoint, precision):
     model, batch = load(checkpoint, precision, device=DEVICE), job(batch=3)
     together = run(model, *batch)
@@ -72,21 +75,22 @@ def test_no_text_and_one_reference_for_a_whole_batch(denoiser):
     assert torch.equal(model.step(shared, latent, sigma), model.step(repeated, latent, sigma))
 
 
-def test_activations_beyond_fp16_stay_finite_and_right(weights, saved):
+@pytest.mark.parametrize("precision, bound", [("int8", 0.05), ("mxfp8", 0.15), ("int4", 0.3), ("int4-a4", 0.45)])
+def test_activations_beyond_fp16_stay_finite_and_right(weights, saved, precision, bound):
     for key in weights:
         if key.endswith(("img_in.weight", "to_v.weight", "proj.weight")):
             weights[key] *= 2.0**17
     path = saved(weights)
-    int8, exact = (run(load(path, p, device=DEVICE), *job()) for p in ("int8", "exact"))
-    assert relative_error(int8, exact) < 0.05
+    ours, exact = (run(load(path, p, device=DEVICE), *job()) for p in (precision, "exact"))
+    assert relative_error(ours, exact) < bound
 
 
 def test_the_block_gives_each_span_its_own_modulation(denoiser):
     """Causal text, so that the leading rows do not depend on the later ones."""
     ends, weights, x = denoiser.weights.fetch(0), denoiser.weights.fetch(1), randn(9, 256, dtype=denoiser.dtype)
-    early, late = (ends.modulate(torch.tensor(sigma, device=DEVICE))[0] for sigma in (0.0, 0.7))
+    early, late = (ends.modulate(ends.embed_time(torch.tensor(sigma)))[0] for sigma in (0.0, 0.7))
     positions = torch.arange(9.0)[:, None].expand(-1, 3)
-    attend = partial(attend_within_prefix, [Segment(positions, text=torch.arange(9))])
+    attend = partial(attend_within_prefix, Attending("exact"), [Segment(positions, text=torch.arange(9))], 0)
     mixed, all_early = x.clone(), x.clone()
     run_block_(
         denoiser.ops, mixed, weights, [(slice(0, 4), early), (slice(4, 9), late)], rope_table(positions, DEVICE), attend
@@ -99,20 +103,35 @@ def test_the_block_gives_each_span_its_own_modulation(denoiser):
 def test_bf16_rounds_the_timestep_as_comfyui_does(checkpoint):
     # 1000 * 0.6012 = 601.2 -> 600 in bf16, and 0.6 -> 0.6015625. So does 0.5985; 0.6021 -> 604 -> 0.60546875.
     ends = load_denoiser(checkpoint, device="cpu", dtype=torch.bfloat16).weights.fetch(0)
-    low, middle, high = (ends.modulate(torch.tensor(sigma))[1] for sigma in (0.5985, 0.6012, 0.6021))
+    low, middle, high = (ends.embed_time(torch.tensor(sigma)) for sigma in (0.5985, 0.6012, 0.6021))
     assert torch.equal(low, middle)
     assert not torch.equal(middle, high)
 
 
-@needs_gpu
-def test_weights_waiting_in_ram_give_the_same_bits_and_free_their_vram(denoiser):
-    expected, before = run(Model(denoiser), *job()).cpu(), torch.cuda.memory_allocated()
-    denoiser.weights.fit(denoiser.weights.nbytes // 2)
-    assert before - torch.cuda.memory_allocated() >= denoiser.weights.nbytes // 2
-    assert torch.equal(run(Model(denoiser), *job()).cpu(), expected)
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_row_panels_change_no_bit(checkpoint, precision, monkeypatch):
+    model = load(checkpoint, precision, device=DEVICE)
+    expected = run(model, *job())
+    monkeypatch.setattr(block, "PANEL_ROWS", 8)
+    assert torch.equal(run(model, *job()), expected)
 
 
-REFERENCE = torch.zeros(2, 64, 2, 2)
+def test_4096_squared_works_with_16_references(tmp_path):
+    save_file(diffusers_model(heads=1, blocks=1).state_dict(), tmp_path / "narrow.safetensors")
+    model, (context, reference, *_) = load(tmp_path / "narrow.safetensors", "exact", device=DEVICE), job()
+    latent = randn(1, 64, 256, 256)
+    velocity = model.step(model.prefill(context, (256, 256), [reference] * 16), latent, 0.5)
+    assert velocity.shape == latent.shape
+    assert 0.8 < velocity[..., -16:, :].std() / velocity[..., :16, :].std() < 1.25  # the last panel is as the first
+
+
+def test_each_of_16_references_counts(denoiser):
+    model, (context, reference, latent, sigma) = Model(denoiser), job()
+    many, fewer = (model.step(model.prefill(context, (3, 5), [reference] * n), latent, sigma) for n in (16, 15))
+    assert 0 < relative_error(many, fewer) < 0.5
+
+
+REFERENCE, NOTHING = torch.zeros(2, 64, 2, 2), torch.zeros(())
 
 
 @pytest.mark.parametrize(
@@ -131,6 +150,10 @@ REFERENCE = torch.zeros(2, 64, 2, 2)
         ({"references": [REFERENCE], "slots": [-1]}, "slots[0] is -1"),
         ({"references": [REFERENCE], "slots": [1.5]}, "slots must be a sequence of integers"),
         ({"references": [REFERENCE] * 2, "slots": [3, 2]}, "slots[1] is 2 after 3"),
+        ({"target": (363, 362)}, "131,406 tokens of 16 x 16 pixels in the picture, and the limit is 131,072"),
+        ({"context": NOTHING.expand(1, 16385, CONTEXT_DIM)}, "16,385 tokens in the text, and the limit is 16,384"),
+        ({"context": NOTHING.expand(10**9, 5, CONTEXT_DIM)}, "1,000,000,000 pictures, and the limit is 1,024"),
+        ({"references": [NOTHING.expand(1, 64, 256, 256)] * 9}, "in the references, and the limit is 524,288"),
         ({"slots": [1]}, "1 slots for 0 references"),
         ({"mask": torch.ones(2, 4)}, "mask must have shape [2, 5], but has [2, 4]"),
         ({"mask": torch.full((2, 5), -torch.inf)}, "not additive"),

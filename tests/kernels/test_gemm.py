@@ -5,10 +5,9 @@ import torch.nn.functional as F
 from quickdit.bench.workloads import relative_error
 from quickdit.kernels import gpu
 from quickdit.kernels.gemm import Epilogue, kernel, twin
-from quickdit.tests.support.devices import DEVICE, every_dtype, every_tuning, randn
+from quickdit.tests.support.devices import DEVICE, every_dtype, every_epilogue, every_tuning, randn
 
 WITH_VECTOR = (Epilogue.ADD_GATED, Epilogue.BIASED)
-every_epilogue = pytest.mark.parametrize("epilogue", Epilogue, ids=[epilogue.name for epilogue in Epilogue])
 
 
 def operands(m, n, k):
@@ -29,7 +28,7 @@ def test_twin_equals_arithmetic(epilogue):
         y = out + gate * y
     elif epilogue is Epilogue.BIASED:
         y += gate
-    twin.int8_gemm(a, a_scale, b, b_scale, out, epilogue, gate)
+    twin.row_scaled_gemm(a, a_scale, b, b_scale, out, epilogue, gate)
     assert relative_error(out, y) < 1e-6
 
 
@@ -42,8 +41,8 @@ def test_kernel_equals_twin_and_writes_nothing_else(tuning, epilogue, dtype):
         gate = randn(n, dtype=dtype) if epilogue in WITH_VECTOR else None
         out = randn(m + 2, width + 32, dtype=dtype)
         expected = out.clone()
-        kernel.int8_gemm(*inputs, out[1:-1, 16:-16], epilogue, gate, tuning=tuning)
-        twin.int8_gemm(*inputs, expected[1:-1, 16:-16], epilogue, gate)
+        kernel.row_scaled_gemm(*inputs, out[1:-1, 16:-16], epilogue, gate, tuning=tuning)
+        twin.row_scaled_gemm(*inputs, expected[1:-1, 16:-16], epilogue, gate)
         torch.testing.assert_close(
             out, expected, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5 if gate is None else 0.02
         )
@@ -52,4 +51,4 @@ def test_kernel_equals_twin_and_writes_nothing_else(tuning, epilogue, dtype):
 
 def test_mismatched_shapes_are_refused():
     with pytest.raises(ValueError, match=r"\(4, 256\) by \(256, 256\) transposed into \(4, 128\)"):
-        kernel.int8_gemm(*operands(4, 256, 256), randn(4, 128), Epilogue.STORE, tuning=gpu.AMPERE)
+        kernel.row_scaled_gemm(*operands(4, 256, 256), randn(4, 128), Epilogue.STORE, tuning=gpu.TUNINGS[86])

@@ -59,6 +59,7 @@ def test_triton_that_imports_but_cannot_launch(machine):
     machine.setattr(torch.cuda, "device", contextlib.nullcontext)
     machine.setattr(torch, "ones", lambda *_, **__: None)
     machine.setattr(kernel, "rotate_quantize", fail)
+    machine.setattr(operations, "fused", operations.fused.__wrapped__)
     assert_twins_because("Failed to find C compiler")
 
 

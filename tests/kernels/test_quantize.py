@@ -19,6 +19,12 @@ def test_the_rotation_is_comfy_kitchens():
     assert torch.equal(convrot(torch.eye(256)), _build_hadamard(256, device="cpu", dtype=torch.float32))
 
 
+def test_rotating_leaves_its_input_alone():
+    for rows in (1, 2):
+        convrot(x := torch.eye(rows, 256))
+        assert torch.equal(x, torch.eye(rows, 256))
+
+
 @every_dtype
 @pytest.mark.parametrize("modulated", [False, True])
 @pytest.mark.parametrize("rows, width", [(1, 256), (37, 768), (5, 4096), (3, 12288)])

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from quickdit.bench.measure import GIB, vram_cap
 from quickdit.bench.workloads import relative_error
 from quickdit.kernels import attention_workspace, quantized_attention
-from quickdit.kernels.attention import workspace
+from quickdit.kernels.attention import grouped, workspace
 from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.operations import fused, operations_for, twins
 from quickdit.tests.support.devices import DEVICE, every_tuning, needs_gpu, randn
@@ -33,6 +33,7 @@ def sdpa(q, k, v, **options):
 
 @pytest.fixture
 def allocations(monkeypatch):
+    monkeypatch.setattr(grouped, "require", lambda *_: None)  # the self-check allocates too, once
     sizes, buffer = [], workspace._buffer
     monkeypatch.setattr(workspace, "_buffer", lambda nbytes, device: sizes.append(nbytes) or buffer(nbytes, device))
     return sizes

@@ -1,4 +1,3 @@
-import os
 import shutil
 
 import pytest
@@ -18,9 +17,7 @@ def hosts_hub():
 
 
 @pytest.fixture(scope="session")
-def host(tmp_path_factory, checkpoint, hosts_hub):
-    if "COMFYUI_PATH" not in os.environ:
-        pytest.fail("Set COMFYUI_PATH to a ComfyUI checkout, or run scripts/test.py, which fetches one.")
+def host(comfyui_path, tmp_path_factory, checkpoint, hosts_hub):
     # fp32 on a GPU too, so that results can be held against diffusers.
     with Host(tmp_path_factory.mktemp("comfyui"), ["--fp32-unet"], hosts_hub.environment) as running:
         shutil.copy(checkpoint, running.models)

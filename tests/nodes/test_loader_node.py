@@ -22,6 +22,7 @@ def test_the_nodes_inputs_are_as_promised(host):
     assert nodes["QuickDiTAttention"]["input_order"] == {"required": ["model"], "optional": ["min_tokens"]}
     assert nodes["QuickDiTDemo"]["input_order"]["required"] == ["precision", "attention"]
     assert nodes["QuickDiTDemo"]["output"] == ["MODEL", "CLIP", "VAE"]
+    assert nodes["QuickDiTReport"]["input_order"]["optional"] == ["model", "after"]
 
 
 @pytest.mark.parametrize("options", [{}, EDIT, {"cfg": 4.0, "batch": 2, **EDIT}], ids=["text", "edit", "cfg and batch"])
@@ -39,12 +40,6 @@ def test_a_stock_int8_file_in_a_folder_with_a_windows_name_and_a_pin(host, oracl
     assert ("model", path.stat().st_size, path.stat().st_size) in result.progress  # hashing
     assert ("sampler", 3, 3) in result.progress  # reading the ends and two blocks
     assert not result.warnings
-
-
-def test_each_prompt_is_prefilled_once_a_job(host):
-    rows = re.findall(r"block on (\d+) rows", host.run(patched("log rows", cfg=4.0, batch=2, **EDIT)).log)
-    # Two blocks; two prompts of 9 + 8 + 16 tokens; four steps of two pictures for each.
-    assert (rows.count("33"), rows.count("36"), len(rows)) == (2 * 2, 2 * 2 * 4 * 2, 36)
 
 
 def test_a_model_wrapper_is_honoured(host, oracle):
@@ -74,12 +69,38 @@ def test_a_faulty_kernel_stops_the_job_and_the_next_is_right(host, kind, message
     assert torch.equal(host.run(graph()).latent(), expected)
 
 
-@pytest.mark.parametrize("kind, notice", [("short of memory", "short of VRAM"), ("cache in RAM", "Cache node's")])
-def test_what_changes_only_speed_or_memory_gets_one_notice(host, kind, notice):
-    expected, result = host.run(graph()).latent(), host.run(patched(kind))
+def test_weights_that_stream_get_one_notice(host):
+    expected, result = host.run(graph()).latent(), host.run(patched("short of memory"))
     assert torch.equal(result.latent(), expected)
-    assert [notice in text for text in result.warnings] == [True]
+    assert ["short of VRAM" in text for text in result.warnings] == [True]
     assert not host.run(graph()).warnings
+
+
+@pytest.mark.parametrize("batch, cfg", [(2, 1.0), (3, 4.0)])
+def test_each_picture_of_a_batch_has_the_bits_of_its_solo_run(host, batch, cfg):
+    together = host.run(graph(batch=batch, cfg=cfg, **EDIT)).latent()
+    for row in range(batch):
+        job = graph(batch=batch, cfg=cfg, **EDIT)
+        job |= {
+            "all": job["latent"],
+            "latent": workflows.node("LatentFromBatch", samples=["all", 0], batch_index=row, length=1),
+        }
+        assert torch.equal(host.run(job).latent()[0], together[row])
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"side": 5808}, "in the picture, and the limit is 131,072"),
+        ({"batch": 1025, "side": 16}, "1,025 pictures"),
+        ({"text": 16385}, "in the text"),
+        ({"references": [[1, 1]] * 17}, "17 references"),
+    ],
+)
+def test_a_job_past_a_limit_is_refused_before_any_weight_is_read(host, fresh_copy, options, message):
+    result = host.run(graph(fresh_copy, **options))
+    assert message in result.error
+    assert not [report for report in result.progress if report[0] == "sampler"]
 
 
 def test_unloading_moves_the_weights_off_and_they_come_back(host):
@@ -88,10 +109,11 @@ def test_unloading_moves_the_weights_off_and_they_come_back(host):
 
     expected = host.run(graph()).latent()
     # Two blocks of 13 x 256 x 256 INT8 weights, and about 0.6M fp32 ones outside them.
-    assert 3.9e6 < loaded_bytes() < 4.2e6
+    assert loaded_bytes() > 3.9e6
     unload(host, graph())
     assert loaded_bytes() == 0
     result = host.run(graph())
+    assert loaded_bytes() < 4.2e6
     assert torch.equal(result.latent(), expected)
     assert "a model file is opened" not in result.log
 

@@ -2,11 +2,13 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from quickdit.bench.random_weights import as_kitchens, quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
 from quickdit.tests.support.devices import needs_gpu
 from quickdit.tests.support.fake_hub import sha256
@@ -22,9 +24,9 @@ def errors(result, expected):
     return [relative_error(result[part], expected[part]) for part in (slice(-AUDIO), slice(-AUDIO, None))]
 
 
-def assert_within(bound, result, peer, expected):
+def assert_within(bound, result, peer, expected, most=0.1):
     for ours, theirs in zip(errors(result, expected), errors(peer, expected), strict=True):
-        assert 0 < ours <= bound * theirs < 0.1
+        assert 0 < ours <= bound * theirs < most
 
 
 def with_lora(host, graph):
@@ -48,7 +50,7 @@ def test_int8_errs_no_more_than_stock_int8_with_all_28_linears_a_block_on_our_ke
     expected, peer = (host.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
     result = host.run(ltx_graph(name, attention="exact", sha256=sha256((host.models / name).read_bytes()), **size))
     assert_within(1.1, result.latent(), peer, expected)
-    assert re.fullmatch(rf"QuickDiT's INT8 linears took {28 * 2 * 2} calls, on \w+ \w+", result.texts["sampler"])
+    assert re.fullmatch(rf"QuickDiT's int8 linears took {28 * 2 * 2} calls, on \w+ \w+", result.texts["sampler"])
 
 
 def test_a_long_clip_takes_8_bit_attention(host):
@@ -82,7 +84,7 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
     mixed = {key: x for key, x in load_file(host.models / INT8).items() if f"{layer}.bias" in key or layer not in key}
     mixed[f"model.diffusion_model.{layer}.weight"] = load_file(host.models / FLOAT)[f"{layer}.weight"]
     result = host.run(ltx_graph(save_ltx(host, "ltx-mixed.safetensors", mixed)))
-    assert f"as they are not INT8 ConvRot: {layer}" in result.warnings[0]
+    assert f"as they are not int8: {layer}" in result.warnings[0]
     assert relative_error(result.latent(), host.run(ltx_graph(stock=True)).latent()) < 0.05
 
 
@@ -114,8 +116,8 @@ def test_a_missing_layer_is_named_and_an_fp8_file_gets_one_notice(host):
     assert f"{key} is missing" in host.run(job).error
     fp8 = ltx_graph(save_ltx(host, "ltx-fp8.safetensors", {k: x.to(torch.float8_e4m3fn) for k, x in tensors.items()}))
     notices = " ".join(host.run(fp8).shown)
-    assert "not INT8 ConvRot" in notices
-    assert "INT8 linears" not in notices
+    assert "not int8" in notices
+    assert "int8 linears" not in notices
 
 
 @needs_gpu
@@ -132,3 +134,50 @@ def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(host, tmp_path, argum
             print(result.texts["sampler"], errors(result.latent(), expected), errors(peer, expected))
             assert_within(1.35, result.latent(), peer, expected)
             assert "on fused kernels" in result.texts["sampler"]
+        for precision, bound in {"mxfp8": 5, "int4": 9, "int4-a4": 14}.items():  # as their steps compare with INT8's
+            result = other.run(with_lora(other, ltx_graph(precision=precision, **size)))
+            print(result.texts["sampler"], errors(result.latent(), expected))
+            assert_within(bound, result.latent(), peer, expected, most=0.5)
+
+
+@pytest.mark.parametrize("precision", ["mxfp8", "int4", "int4-a4"])
+def test_the_other_precisions_take_every_linear_a_lora_and_offloading(host, precision):
+    """Their error is held against that of comfy-kitchen's weights in stock's nearest format, decoded to float."""
+    weights, job = load_file(host.models / FLOAT), partial(ltx_graph, precision=precision)
+    stored = quantized_by_kitchen(weights, precision)
+    # Scales as bytes: under dynamic VRAM, 0.30 cannot open a file that has E8M0 tensors.
+    stored |= {key: x.view(torch.uint8) for key, x in stored.items() if x.dtype == torch.float8_e8m0fnu}
+    rounded = {
+        k: as_kitchens(x, precision).dequantize() if k.replace("weight", "comfy_quant") in stored.keys() - {k} else x
+        for k, x in weights.items()
+    }
+    decoded = save_ltx(host, f"decoded-{precision}.safetensors", {k: x.contiguous() for k, x in rounded.items()})
+    for change in (lambda _, graph: graph, with_lora):
+        expected, peer = (host.run(change(host, ltx_graph(file, stock=True))).latent() for file in (FLOAT, decoded))
+        result = host.run(change(host, job()))
+        assert_within(2, result.latent(), peer, expected, most=0.4)
+        assert f"{precision} linears took {28 * 2 * 2} calls" in result.texts["sampler"]
+    assert torch.equal(host.run(through(job(), "StandInOffload")).latent(), host.run(job()).latent())
+    saving = {"model": job()["model"], "save": node("ModelSave", model=["model", 0], filename_prefix="ltx")}
+    # Under dynamic VRAM, 0.30 fails by itself on any weight that is stored in integers, before it asks.
+    assert re.search("saving LTX in any precision but int8|floating point and complex", host.run(saving).error)
+
+    name, expected = save_ltx(host, f"ltx-{precision}.safetensors", stored), host.run(ltx_graph(decoded, stock=True))
+    own = host.run(ltx_graph(name))
+    assert own.error is None
+    in_float = 0.012 if torch.cuda.is_available() else 1e-4  # on a GPU the host runs a quantized file in bf16
+    assert re.search(
+        f"int4(-a4)? linears took {28 * 2 * 2}" if "int4" in precision else "mxfp8 l", own.texts["sampler"]
+    )
+    assert relative_error(own.latent(), expected.latent()) < {"mxfp8": 0.04, "int4": 0.02, "int4-a4": 0.12}[precision]
+    assert relative_error(host.run(ltx_graph(name, precision="exact")).latent(), expected.latent()) < in_float
+    again = host.run(ltx_graph(name, precision="int8"))
+    assert f"which is precision {precision}, to int8" in again.warnings[0]
+    assert relative_error(again.latent(), expected.latent()) < 0.02
+
+
+def test_a_few_int4_layers_in_an_int8_file_are_read_on_any_host(host):
+    weights = load_file(host.models / FLOAT)
+    few = {key: weights.pop(key) for key in list(weights) if ".0.ff." in key}
+    name = save_ltx(host, "ltx-few.safetensors", quantized_by_kitchen(weights) | quantized_by_kitchen(few, "int4"))
+    assert f"int8 linears took {28 * 2 * 2} calls" in host.run(ltx_graph(name)).texts["sampler"]

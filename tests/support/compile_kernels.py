@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,44 +16,86 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quickdit.kernels import gpu, operations
+from quickdit.engine.host_layers import use_of
+from quickdit.engine.qwen_image21.config import Config
+from quickdit.kernels import gpu, nvrtc, operations
 from quickdit.kernels.attention.grouped import attend_in_groups
-from quickdit.kernels.gemm import Epilogue
+from quickdit.kernels.formats import FORMAT_OF_PRECISION, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
+from quickdit.kernels.formats.linear import Rows
+from quickdit.kernels.gemm import Epilogue, int4
+from quickdit.kernels.selfcheck import Check, attention_check, checks_of, fault_of
 
 WIDTH, HIDDEN, HEADS = 4096, 12288, 32
+CPU = torch.device("cpu")
 
 
-def launch_a_block(ops, rows, dtype=torch.bfloat16):
-    """The real model's launches. The tensors are never touched."""
+def empty(*shape, dtype=torch.bfloat16):
+    """The kernels never touch these."""
+    return torch.empty(shape, dtype=dtype)
 
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype)
 
-    def linear(k, n, epilogue, modulation=None):
-        out = empty(rows, n // 2 if epilogue is Epilogue.SWIGLU else n)
-        gate = empty(n) if epilogue is Epilogue.ADD_GATED else None
-        weight = empty(n, k, dtype=torch.int8), empty(n, dtype=torch.float32)
-        ops.int8_gemm(*ops.rotate_quantize(empty(rows, k), modulation, 1e-6), *weight, out, epilogue, gate)
-        return out
+def empty_weight(kind, n, k):
+    def raw(columns):
+        return empty(n, columns, dtype=torch.uint8)
 
-    q, k, v = linear(WIDTH, 3 * WIDTH, Epilogue.STORE, empty(WIDTH)).view(rows, 3, HEADS, 128).unbind(1)
+    scale = empty(n, dtype=torch.float32)
+    return {
+        RotatedInt8: lambda: RotatedInt8(raw(k).view(torch.int8), scale),
+        BlockFp8: lambda: BlockFp8(raw(k), raw(k // 32)),
+        CodebookInt4: lambda: CodebookInt4(raw(k // 2), raw(k // 16), raw(64).view(torch.float32), scale),
+        LowRankInt4: lambda: LowRankInt4.of_rows(raw(k // 2), scale),
+    }[kind]()
+
+
+def formats_of(tuning):
+    return [kind for kind in FORMAT_OF_PRECISION.values() if kind is not BlockFp8 or tuning.fast_fp8]
+
+
+def launch_a_block(ops, rows):
+    """The real model's launches. Its weights have more rows, which no kernel is compiled for."""
+    for kind in formats_of(ops.tuning):
+        for k, epilogue in [
+            (WIDTH, Epilogue.STORE),
+            (WIDTH, Epilogue.SWIGLU),
+            *((k, Epilogue.ADD_GATED) for k in (WIDTH, HIDDEN)),
+        ]:
+            modulation, gate = (None, empty(512)) if epilogue is Epilogue.ADD_GATED else (empty(k), None)
+            out = empty(rows, 256 if epilogue is Epilogue.SWIGLU else 512)
+            empty_weight(kind, 512, k).arrange(ops, epilogue).apply(
+                ops, Rows(empty(rows, k), modulation, 1e-6), out, gate
+            )
+    q, k, v = empty(rows, 3, HEADS, 128).unbind(1)
     ops.norm_rope_(q, k, empty(128), empty(128), empty(rows, 64, 2, dtype=torch.float32), 1e-6)
     run = ops.quantize_keys(k, v)
     for prefix in (run, None):
         ops.attend(ops.quantize_queries(q, prefix, run), prefix, run, empty(rows, HEADS, 128))
-    linear(WIDTH, WIDTH, Epilogue.ADD_GATED)
-    linear(WIDTH, 2 * HIDDEN, Epilogue.SWIGLU, empty(WIDTH))
-    linear(HIDDEN, WIDTH, Epilogue.ADD_GATED)
 
 
-def launch_ltx(ops, rows):
-    """What LTX and other models add: a bias, the files' order, a wider row, narrower heads, a batch and a mask."""
-    for k in (2048, 16384):
-        activations = ops.rotate_quantize(torch.empty(rows, k, dtype=torch.bfloat16), None, 0.0, True)
-    weight, out = (torch.empty(WIDTH, k, dtype=torch.int8), torch.empty(WIDTH)), torch.empty(rows, WIDTH).bfloat16()
-    ops.int8_gemm(*activations, *weight, out, Epilogue.BIASED, out[0])
-    x = torch.empty(2, HEADS, rows, 64, dtype=torch.float16)
+def launch_others(ops, rows):
+    """What LTX and other callers add: a bias, the files' order, wider rows, narrower heads, a batch and a mask."""
+    for kind in formats_of(ops.tuning):
+        for k in (2048, 16384):
+            empty_weight(kind, 512, k).multiply(ops, empty(rows, k), empty(rows, 512), empty(512))
+    x = empty(2, HEADS, rows, 64, dtype=torch.float16)
     attend_in_groups(ops, x, x, x, torch.ones(2, rows, dtype=torch.bool), None, None, False)
+    codes, scale = empty(rows, WIDTH, dtype=torch.float8_e4m3fn), empty(512, dtype=torch.float32)
+    ops.quantize_mxfp8_(empty(rows, WIDTH), None, 0.0, codes, empty(512, dtype=torch.uint8))
+    if ops.tuning.has_fp8 and not ops.tuning.block_scaled:  # mxfp8_gemm
+        b = ops.fold_exponents(
+            *empty_weight(BlockFp8, 512, WIDTH).map(lambda x: x.view(codes.dtype) if x.shape[1] == WIDTH else x)
+        )
+        operations.fused(gpu.with_short_sums(ops.tuning)).fp8_gemm(codes, scale, *b, empty(rows, 512), Epilogue.STORE)
+
+
+def launch_the_self_check(ops):
+    uses = [*Config().uses, *(use_of(512, k, True, ops.tuning) for k in (2048, 16384))]
+    checks = [c for kind in formats_of(ops.tuning) for c in checks_of(kind.kernels(ops.tuning), torch.bfloat16, uses)]
+    checks += [attention_check(torch.bfloat16), attention_check(torch.float16, 64, masked=True)]
+    checks += [Check("quantize_mxfp8", torch.bfloat16, width=256)]  # as MXFP8Tensor does
+    for check in checks:
+        fault_of(ops, CPU, check)
+    if ops.tuning.has_fp8 and not ops.tuning.block_scaled:
+        fault_of(operations.fused(gpu.with_short_sums(ops.tuning)), CPU, Check("fp8_gemm", torch.bfloat16))
 
 
 def compile_instead_of_launching(generation):
@@ -69,7 +112,14 @@ def compile_instead_of_launching(generation):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    triton.JITFunction.run = compile_only
+    @cache
+    def compile_int4(device, dtype, stages):
+        cubin, ptx = nvrtc.build(int4.SOURCE, int4.definitions(dtype, stages), generation)
+        metadata = SimpleNamespace(shared=stages * int4.STAGE_BYTES)
+        compiled[dtype] = SimpleNamespace(name="int4_gemm_kernel", asm={"cubin": cubin, "ptx": ptx}, metadata=metadata)
+        return SimpleNamespace(launch=lambda *_: None)
+
+    triton.JITFunction.run, int4._kernel = compile_only, compile_int4
     return compiled
 
 
@@ -78,7 +128,7 @@ def describe(kernel):
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    instructions = re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|cp\.async)[\w.:]*", kernel.asm["ptx"])
+    instructions = re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async)[\w.:]*", kernel.asm["ptx"])
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
@@ -90,13 +140,19 @@ def describe(kernel):
 
 def main(generation):
     compiled, ops = compile_instead_of_launching(generation), operations.fused(gpu.tuning_for(generation))
-    launch_a_block(ops, rows=4096)
-    launch_ltx(ops, rows=4096)
-    kernels = [describe(kernel) for kernel in compiled.values()]
-    for rows in (1, 77, 128):
-        launch_a_block(ops, rows)
-        launch_ltx(ops, rows)
-    print(json.dumps({"kernels": kernels, "compiled_for_other_lengths": len(compiled) - len(kernels)}))
+
+    def compiled_by(*launches):
+        before = len(compiled)
+        for launch in launches:
+            launch(ops)
+        return [kernel.name for kernel in list(compiled.values())[before:]]
+
+    def jobs_of(*lengths):
+        return [partial(launch, rows=rows) for rows in lengths for launch in (launch_a_block, launch_others)]
+
+    compiled_by(launch_the_self_check)
+    report = {"unchecked": compiled_by(*jobs_of(256)), "compiled_for_other_lengths": compiled_by(*jobs_of(1, 77, 128))}
+    print(json.dumps(report | {"kernels": [describe(kernel) for kernel in compiled.values()]}))
 
 
 if __name__ == "__main__":

@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from quickdit.kernels import gpu
+from quickdit.kernels.gemm import Epilogue
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-_TUNINGS = {"ampere": gpu.AMPERE, "ada": gpu.ADA, "hopper": gpu.HOPPER}
+_TUNINGS = {"ampere": gpu.TUNINGS[86], "ada": gpu.TUNINGS[89], "hopper": gpu.TUNINGS[90]}
 if DEVICE.type == "cuda" and gpu.generation_of(DEVICE) != 90:  # only Hopper can run them all
     _TUNINGS = {"native": gpu.tuning_for(gpu.generation_of(DEVICE))}
 
 every_tuning = pytest.mark.parametrize("tuning", _TUNINGS.values(), ids=_TUNINGS)
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+every_epilogue = pytest.mark.parametrize("epilogue", Epilogue, ids=[epilogue.name for epilogue in Epilogue])
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
 
 
@@ -25,3 +27,19 @@ def assert_same_codes(codes, expected, share=0.02):
     difference = (codes.int() - expected.int()).abs()
     assert difference.max() <= 1
     assert difference.float().mean() <= share
+
+
+def _path(precision, generation):
+    """As on that generation. Triton's interpreter cannot run CUDA C++, and only Hopper can stand in for every GPU."""
+    tuning = gpu.TUNINGS[generation]
+    if DEVICE.type == "cpu":
+        runs = precision != "int4-a4" or not tuning.int4_stages
+    else:
+        runs = gpu.generation_of(DEVICE) in (90, generation)
+    return pytest.param(precision, tuning, marks=pytest.mark.skipif(not runs, reason="needs another GPU"))
+
+
+_GENERATIONS = {"int8": [89], "mxfp8": [90, 120], "int4": [86, 90], "int4-a4": [80, 86, 90]}
+_PATHS = {f"{precision} sm_{n}": _path(precision, n) for precision, listed in _GENERATIONS.items() for n in listed}
+PATHS = {name: path.values for name, path in _PATHS.items()}
+every_path = pytest.mark.parametrize("precision, tuning", _PATHS.values(), ids=_PATHS)

@@ -23,6 +23,11 @@ START_SECONDS, JOB_SECONDS = 240, 600
 TEXT_MESSAGE = 3  # the type of the binary message that puts text on a node
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
+
+
 @dataclass
 class Result:
     folder: Path
@@ -56,23 +61,27 @@ class Result:
 
 
 class Host:
-    def __init__(self, base, arguments=(), environment=None):
+    def __init__(self, base, arguments=(), environment=None, editor=False):
+        """With `editor`, it serves ComfyUI's real front end and has the nodes of `newer_nodes.py`."""
         self.base, self.models = base, base / "models" / "diffusion_models"
         self._arguments, self._environment = list(arguments), environment or {}
-        self._log = base / "log.txt"
+        self._log, self._editor = base / "log.txt", editor
+        # A dot makes the folder's name a hard case for imports, but the editor finds no help pages under such a name.
+        self.plugin_name = "QuickDiT" if editor else "ComfyUI-QuickDiT.main"
 
     def __enter__(self):
         for folder in (self.models, *(self.base / name for name in ("custom_nodes", "input", "models/loras", "web"))):
             folder.mkdir(parents=True)
         (self.base / "web" / "index.html").touch()
-        (self.base / "custom_nodes" / "ComfyUI-QuickDiT.main").symlink_to(ROOT, target_is_directory=True)
+        (self.base / "custom_nodes" / self.plugin_name).symlink_to(ROOT, target_is_directory=True)
         (self.base / "custom_nodes" / "stand_ins").symlink_to(Path(__file__).resolve().with_name("stand_ins"), True)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        self._url = f"http://127.0.0.1:{port}"
+        if self._editor:
+            (self.base / "custom_nodes" / "newer_nodes.py").symlink_to(ROOT / "tests" / "support" / "newer_nodes.py")
+        port = free_port()
+        self.url = f"http://127.0.0.1:{port}"
         command = [sys.executable, Path(os.environ["COMFYUI_PATH"]).resolve() / "main.py", *self._arguments]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes", "--disable-auto-launch"]
-        command += ["--base-directory", self.base, "--front-end-root", self.base / "web"]
+        command += ["--base-directory", self.base, *([] if self._editor else ["--front-end-root", self.base / "web"])]
         command += ["--database-url", "sqlite:///:memory:", *([] if torch.cuda.is_available() else ["--cpu"])]
         environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
         environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(torch.get_num_threads()), **self._environment}
@@ -101,7 +110,7 @@ class Host:
 
     def request(self, path, body=None):
         data = None if body is None else json.dumps(body).encode()
-        with urllib.request.urlopen(self._url + path, data, timeout=60) as response:
+        with urllib.request.urlopen(self.url + path, data, timeout=60) as response:
             return json.loads(response.read() or "null")
 
     def run(self, graph, interrupt_at=None):
@@ -112,7 +121,7 @@ class Host:
         return result
 
     async def _follow(self, graph, interrupt_at, result):
-        async with aiohttp.ClientSession() as session, session.ws_connect(f"{self._url}/ws?clientId=test") as events:
+        async with aiohttp.ClientSession() as session, session.ws_connect(f"{self.url}/ws?clientId=test") as events:
             await events.receive()  # the greeting: from here on nothing is missed
             try:
                 job = self.request("/prompt", {"prompt": graph, "client_id": "test"})["prompt_id"]

@@ -21,6 +21,10 @@ def patched(kind, **options):
     return through(graph(**options), "StandInPatch", kind=kind)
 
 
+def hooked(kind, **options):
+    return through(graph(**options), "StandInHook", kind=kind)
+
+
 def sampled_by_diffusers(oracle, cfg=1.0, batch=1, references=(), slots=(), gain=1):
     """Four Euler steps from ComfyUI's noise for seed 0, on what StandInTextEncode gives."""
 

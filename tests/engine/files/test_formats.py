@@ -34,10 +34,14 @@ CASES = {
         {"codebook": False, "group_size": 32, "scale_dtype": torch.float32},
         256,
     ),
+    "w4a8 in 32s": ("asym_w4a8_int8", GROUPED, {"codebook": False, "group_size": 32}, 256),
     "w4a8 corrected": ("asym_w4a8_int8", GROUPED, {"codebook": False, "symmetric": False}, 256),
     "w6a8": ("w6a8_int8", GROUPED, {"bits": 6, "codebook": False, "scale_search": False}, 256),
     "w4a4": ("convrot_w4a4", "TensorCoreConvRotW4A4Layout", {}, 256),
 }
+# The precision that runs a file as it is, and a bound on what its activations' rounding costs.
+OWN = {"int8 convrot": ("int8", 0.04), "mxfp8": ("mxfp8", 0.08), "w4a8": ("int4", 0.04), "w4a4": ("int4-a4", 0.25)}
+OWN["w4a8 in 32s"] = OWN["w4a8"]
 
 
 def written_by_kitchen(case, layer, weight):
@@ -67,6 +71,17 @@ def test_a_layer_of_any_size_decodes_as_in_comfy_kitchen(case, saved):
         torch.testing.assert_close(decoded(saved(tensors), shape), expected)
 
 
+@pytest.mark.parametrize(
+    "case, precision",
+    [*((case, own) for case, (own, _) in OWN.items()), ("w4a4", "int4"), ("w4a4", "int8"), ("w4a8", "int8")],
+)
+def test_a_files_codes_are_kept(case, precision, saved):
+    tensors, expected = written_by_kitchen(case, "a", torch.randn(704, 1536) * torch.rand(704, 1))
+    with open_checkpoint(find_files(saved(tensors))) as checkpoint:
+        weight = LayerReader(checkpoint, {"a": {"a": expected.shape}}, {}, DEVICE).quantized(precision, "a")
+    torch.testing.assert_close(weight.dequantize().cpu(), expected)
+
+
 @pytest.mark.parametrize("case", ["mxfp8", "nvfp4", "w4a8"])
 def test_scales_may_be_saved_as_bytes(case, saved):
     tensors, expected = written_by_kitchen(case, "a", torch.randn(40, 256))
@@ -82,7 +97,7 @@ def test_a_scale_on_the_input_is_folded_into_the_weight(saved):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_whole_model_runs_as_int8_and_says_when_it_is_decoded(case, weights, saved, caplog):
+def test_a_whole_model_runs_in_its_own_precision_or_says_that_it_is_decoded(case, weights, saved, caplog):
     file, plain = dict(weights), dict(weights)
     for key in (key for key, weight in weights.items() if key.startswith("transformer_blocks") and weight.ndim == 2):
         tensors, plain[key] = written_by_kitchen(case, key.removesuffix(".weight"), weights[key])
@@ -90,8 +105,10 @@ def test_a_whole_model_runs_as_int8_and_says_when_it_is_decoded(case, weights, s
     expected = velocity(saved({key: weight.contiguous() for key, weight in plain.items()}), "exact")
     assert relative_error(velocity(saved(file), "exact"), expected) < 1e-5
     assert not caplog.text
-    assert relative_error(velocity(saved(file)), expected) < 0.04
-    assert len(caplog.messages) == (case != "int8 convrot")
+    precision, bound = OWN.get(case, ("int8", 0.04))
+    assert relative_error(velocity(saved(file)), expected) < bound
+    assert len(caplog.messages) == (case not in OWN)
+    assert f"precision {precision}," in repr(load(saved(file), device="cpu"))
     assert all("has no kernel for" in message for message in caplog.messages)
 
 

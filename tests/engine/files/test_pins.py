@@ -67,7 +67,7 @@ def test_a_file_that_changes_while_it_is_hashed_or_before_it_is_read_is_refused(
     with pytest.raises(ValueError, match="changed while it was being hashed"):
         check_pin(files, None, lambda *_: files.weights[0].touch())
     with pytest.raises(ValueError, match="changed on disk after it was checked"):
-        denoiser.weights.complete()
+        denoiser.weights.complete(denoiser.ops)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch, caplog):

@@ -5,6 +5,7 @@ import json
 import logging
 import sys
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import comfy.latent_formats
@@ -14,6 +15,8 @@ from comfy.patcher_extension import WrappersMP
 
 from .plugin import our_module
 from .registry import node
+
+SOUND = {}
 
 
 class LatentFormat(comfy.latent_formats.LatentFormat):
@@ -42,6 +45,16 @@ def StandInMachine(has_latent_format, launch_problem):
     if not has_latent_format:
         del comfy.latent_formats.QwenImage21
     our_module("nodes.opening").launch_problem = lambda device: launch_problem or None
+    return ""
+
+
+@node("STRING", operation="STRING")
+def StandInBreak(operation):
+    """Makes a GEMM or attention give zeros, for models that are opened from now on. No name mends it."""
+    module = our_module("kernels.operations")
+    for name, sound in SOUND.setdefault("makers", {name: getattr(module, name) for name in ("fused", "twins")}).items():
+        fault = {operation: lambda *operands: operands[3 if operation == "attend" else 4].zero_()} if operation else {}
+        setattr(module, name, cache(lambda tuning, sound=sound, fault=fault: replace(sound(tuning), **fault)))
     return ""
 
 
@@ -113,8 +126,16 @@ def StandInPatch(model, kind):
     def fail(*_):
         raise RuntimeError("a planted fault")
 
+    def exhaust_memory(operation, *operands):
+        calls.append(None)
+        if len(calls) == 3:
+            if operands[-1].is_cuda:
+                operands[-1].new_empty(2**40)
+            raise torch.OutOfMemoryError
+        operation(*operands)
+
     def short_of_memory(sample, *args, **kwargs):
-        model.partially_unload(torch.device("cpu"), model.model_size() // 2)
+        model.partially_unload(torch.device("cpu"), model.model_size() - 3_000_000)
         model.pre_run()
         return sample(*args, **kwargs)
 
@@ -124,19 +145,19 @@ def StandInPatch(model, kind):
     def observe(name, observer):
         model.add_wrapper(WrappersMP.OUTER_SAMPLE, _observing(model.model.denoiser, name, observer))
 
-    options, zeros = model.model_options["transformer_options"], torch.zeros(64, 256)
+    zeros = torch.zeros(64, 256)
     {
         "log rows": lambda: observe("norm_rope_", log_rows),
         "nan": lambda: observe("attend", nan_from_the_fifth_call),
+        "nan in prefill": lambda: observe("quantize_keys", lambda operation, k, v: operation(k, v * torch.nan)),
         "raise": lambda: observe("quantize_keys", fail),
         "short of memory": lambda: model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, short_of_memory),
         "double velocity": lambda: model.add_wrapper(WrappersMP.DIFFUSION_MODEL, double_velocity),
-        "post_input": lambda: model.set_model_patch(fail, "post_input"),
-        "block replacement": lambda: model.set_model_patch_replace(fail, "dit", "single_block", 0),
-        "attention override": lambda: options.update(optimized_attention_override=fail),
+        "attn1_patch": lambda: model.set_model_attn1_patch(fail),
+        "double block": lambda: model.set_model_patch_replace(fail, "dit", "double_block", 0),
+        "out of memory": lambda: observe("attend", exhaust_memory),
         "object patch": lambda: model.add_object_patch("diffusion_model.transformer_blocks.0.attn.forward", fail),
         "weight wrapper": lambda: model.add_weight_wrapper("diffusion_model.img_in.weight", fail),
         "merge": lambda: model.add_patches({"diffusion_model.proj_out.weight": [(zeros, lambda w, **_: w)]}, 0.5, 0.5),
-        "cache in RAM": lambda: options.update(qwen_image21_cache={"device": "cpu", "dtype": "default"}),
     }[kind]()
     return model

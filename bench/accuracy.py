@@ -1,0 +1,54 @@
+"""Each precision's error on GPT-2's trained weights and real activations, beside comfy-kitchen's. On the CPU."""
+
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
+
+from ..engine.host_layers import quantized_linear
+from ..kernels.formats import FORMAT_OF_PRECISION
+from .measure import Row
+from .random_weights import KITCHEN_FORMATS, as_kitchens
+from .workloads import relative_error
+
+MODEL, TOKENS = "openai-community/gpt2", 256
+TEXT = Path(__file__).parents[1] / "LICENSE"
+
+
+def _layers() -> Iterator[tuple[Tensor, Tensor]]:
+    """The input [T, K] and the weight [N, K] of each of its 48 block linears."""
+    model, seen = AutoModelForCausalLM.from_pretrained(MODEL), []
+    for module in model.modules():
+        if isinstance(module, Conv1D):
+            module.register_forward_pre_hook(lambda layer, x: seen.append((x[0][0], layer.weight.T.contiguous())))
+    text = " ".join(TEXT.read_text(encoding="utf-8").split())
+    model(**AutoTokenizer.from_pretrained(MODEL)(text, return_tensors="pt", truncation=True, max_length=TOKENS))
+    return iter(seen)
+
+
+def _kitchens(x: Tensor, weight: Tensor, precision: str) -> Tensor:
+    if precision == "mxfp8":  # the one format whose input ComfyUI quantizes itself
+        return F.linear(*(as_kitchens(y, precision).dequantize() for y in (x, weight)))
+    return F.linear(x, as_kitchens(weight, precision))
+
+
+@torch.no_grad()
+def on_gpt2() -> list[Row]:
+    errors: dict[str, list[tuple[float, float]]] = {precision: [] for precision in FORMAT_OF_PRECISION}
+    for x, weight in _layers():
+        expected = F.linear(x, weight)
+        for precision, kind in FORMAT_OF_PRECISION.items():
+            ours, theirs = quantized_linear(x, kind.quantize(weight), None), _kitchens(x, weight, precision)
+            errors[precision].append((relative_error(ours, expected), relative_error(theirs, expected)))
+    rows = []
+    for precision, pairs in errors.items():
+        ours_mean, their_mean = map(statistics.fmean, zip(*pairs, strict=True))
+        figures = {"error": ours_mean, "peer_error": their_mean, "to_peer": ours_mean / their_mean}
+        worst = {"worst_layer_to_peer": max(ours / theirs for ours, theirs in pairs)}
+        rows.append({"precision": precision, "peer": KITCHEN_FORMATS[precision][1]["format"], **figures, **worst})
+    return rows

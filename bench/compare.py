@@ -1,0 +1,153 @@
+"""Compares QuickDiT with `exact` and with stock ComfyUI's INT8 operations on your own checkpoint and GPU."""
+
+import argparse
+import gc
+import logging
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import comfy_kitchen as ck
+import torch
+from torch import Tensor
+
+from ..cli import USERS_MISTAKES, tolerate_narrow_encodings
+from ..engine.doctor.findings import machine
+from ..engine.files.checkpoint import open_checkpoint
+from ..engine.files.model_files import ModelFiles, find_files, typed_path
+from ..engine.layers import LayerReader
+from ..engine.loading import load_denoiser
+from ..engine.model import Model, Prefix
+from ..engine.qwen_image21.config import Config, check_quantizable, is_block_linear, read_config
+from ..kernels.formats import FORMAT_OF_PRECISION
+from ..kernels.gpu import available_bytes, resolve_device
+from .measure import GIB, Row, markdown, median_ms, race_ms, vram_cap
+from .qwen import PEER, PEER_WITH_INT8_ATTENTION
+from .random_weights import quantized_by_kitchen
+from .stock import Stock, require_both_sides_kernels
+from .workloads import WORKLOADS, Job, Workload, relative_error, streamed_bytes
+
+# Such as a failed self-check, or a lack of VRAM or RAM. They cost their own rows, and not the whole table.
+FAULTS = (RuntimeError, FloatingPointError)
+Opener = Callable[[], "Stock | _Ours"]
+
+
+class Outcome(NamedTuple):
+    note: str
+    velocity: Tensor | None = None
+    prefill_ms: float | None = None
+    step_ms: float | None = None
+
+
+def stock_weights(files: ModelFiles, config: Config, device: torch.device) -> dict[str, Tensor]:
+    """Quantized by comfy-kitchen, a layer at a time. An INT8 file gets its own codes back."""
+    weights: dict[str, Tensor] = {}
+    with open_checkpoint(files) as checkpoint:
+        reader = LayerReader(checkpoint, config.sources(), {}, device)
+        for layer in config.sources():
+            dtype = torch.float32 if is_block_linear(layer) else torch.bfloat16
+            weights |= quantized_by_kitchen({f"{layer}.weight": reader.floats(layer, dtype)})
+    return weights
+
+
+class _Ours(Model):
+    def __init__(self, files: ModelFiles, precision: str, device: torch.device) -> None:
+        super().__init__(load_denoiser(files.weights[0], precision, device=device, dtype=torch.bfloat16))
+        self._asked_for = precision
+
+    def note(self, prefix: Prefix) -> str:
+        """What its name in the table would hide."""
+        precision, notes = self._denoiser.path.precision, []
+        if precision != self._asked_for:
+            notes.append(f"ran as {precision}")
+        if streamed := streamed_bytes(prefix):
+            notes.append(f"{streamed / GIB:.1f} GiB streamed from RAM")
+        return "; ".join(notes)
+
+
+def _openers(files: ModelFiles, config: Config, precisions: Sequence[str], device: torch.device) -> dict[str, Opener]:
+    def stock(int8_attention: bool) -> Stock:
+        return Stock(config, stock_weights(files, config, device), int8_attention)
+
+    openers: dict[str, Opener] = {"exact": partial(_Ours, files, "exact", device), PEER: partial(stock, False)}
+    if ck.int8_attention_is_available(device):  # the faster of the two on some cards
+        openers[PEER_WITH_INT8_ATTENTION] = partial(stock, True)
+    return openers | {precision: partial(_Ours, files, precision, device) for precision in precisions}
+
+
+def _failed(error: Exception) -> Outcome:
+    return Outcome("out of memory" if isinstance(error, torch.OutOfMemoryError) else " ".join(str(error).split()))
+
+
+def _outcome(model: Stock | _Ours, job: Job) -> Outcome:
+    try:
+        velocity, prefill_ms = job.run(model).cpu(), median_ms(partial(job.prefill, model))
+        (step_ms,) = race_ms({"step": partial(job.step, model, prefix := job.prefill(model))}).values()
+    except FAULTS as error:
+        return _failed(error)
+    return Outcome(model.note(prefix) if isinstance(model, _Ours) else "", velocity, prefill_ms, step_ms)
+
+
+def _outcomes(opener: Opener, jobs: Sequence[Job]) -> list[Outcome]:
+    """The model lives only this long, since a small card holds one at a time."""
+    try:
+        model = opener()
+    except FAULTS as error:
+        return [_failed(error)] * len(jobs)
+    return [_outcome(model, job) for job in jobs]
+
+
+def _rows(workload: str, outcomes: dict[str, Outcome]) -> Iterator[Row]:
+    """The speed-up is over the faster form of stock."""
+    peers = [outcomes[name].step_ms for name in (PEER, PEER_WITH_INT8_ATTENTION) if name in outcomes]
+    stock_ms, expected = min(filter(None, peers), default=None), outcomes["exact"].velocity
+    for name, (note, velocity, prefill_ms, step_ms) in outcomes.items():
+        yield {
+            "workload": workload,
+            "contender": name,
+            "prefill_ms": prefill_ms or "",
+            "step_ms": step_ms or "",
+            "speedup": stock_ms / step_ms if stock_ms and step_ms else "",
+            "error": "" if velocity is None or expected is None else relative_error(velocity, expected),
+            "note": note,
+        }
+
+
+def compare(
+    files: ModelFiles, config: Config, precisions: Sequence[str], workloads: Sequence[Workload], device: torch.device
+) -> list[Row]:
+    jobs, outcomes = [Job(workload, config, device) for workload in workloads], {}
+    for name, opener in _openers(files, config, precisions, device).items():
+        print(f"Measuring {name}", flush=True)
+        outcomes[name] = _outcomes(opener, jobs)
+        gc.collect()
+        torch.cuda.empty_cache()
+    return [
+        row
+        for index, workload in enumerate(workloads)
+        for row in _rows(workload.name, {name: its[index] for name, its in outcomes.items()})
+    ]
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="compare", description=__doc__)
+    parser.add_argument("file", type=typed_path, help="a Qwen-Image-2.1 that the loader opens; best is the bf16 file")
+    parser.add_argument("--precision", nargs="+", type=str.lower, choices=list(FORMAT_OF_PRECISION), default=["int8"])
+    args = parser.parse_args(argv)
+    tolerate_narrow_encodings()
+    logging.basicConfig(format="  %(message)s", stream=sys.stdout)
+    try:
+        with open_checkpoint(files := find_files(args.file)) as checkpoint:
+            check_quantizable(checkpoint, config := read_config(checkpoint))
+        require_both_sides_kernels(device := resolve_device(None))
+        # Past its VRAM, Windows' driver would go on in RAM, and a crawling peer would look like our speed-up.
+        with vram_cap(available_bytes(device) / GIB), torch.inference_mode():
+            rows = compare(files, config, args.precision, WORKLOADS, device)
+    except USERS_MISTAKES as error:
+        raise SystemExit(f"compare: {error}") from None
+    print(f"\n{markdown([{'file': files.name, **machine(device)}])}\n\n{markdown(rows)}")
+
+
+if __name__ == "__main__":
+    main()

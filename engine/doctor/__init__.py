@@ -1,0 +1,1 @@
+"""What `quickdit doctor` and the report node say of a machine."""

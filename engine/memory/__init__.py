@@ -1,0 +1,1 @@
+"""What is in VRAM, what waits in RAM, and how it gets across."""

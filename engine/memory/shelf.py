@@ -1,0 +1,125 @@
+"""Parts that are used one after another, of which as many stay on the device as a budget holds."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+from itertools import accumulate
+from typing import Any
+
+import torch
+
+from ...kernels.tensors import Tensors, unpacked
+from .ram import Parcel, Ram
+from .streaming import SLOTS, streamed
+
+SHORT_OF_VRAM = (
+    "QuickDiT is short of VRAM, so part of the weights or of the prefix is copied from RAM on every step. "
+    "The picture is the same, but it may take longer."
+)
+PAGEABLE = "QuickDiT may pin no more RAM, so its copies to the GPU are several times slower."
+
+
+class Shelf:
+    """Running out of memory in any method loses nothing."""
+
+    def __init__(self, sizes: Sequence[int], device: torch.device, ram: Ram) -> None:
+        self.device, self.ram, self._sizes = device, ram, sizes
+        # Any number of the first lie evenly among the rest, whose copies their compute can then hide.
+        self._order = sorted(range(len(sizes)), key=lambda index: f"{index:016b}"[::-1])
+        self._staying: set[int] = set()
+        self._on_device: dict[int, Tensors] = {}
+        self._in_ram: dict[int, Parcel] = {}
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._sizes)
+
+    @property
+    def planned_bytes(self) -> int:
+        """What will be on the device once every part is there."""
+        return sum(self._sizes[index] for index in self._staying)
+
+    @property
+    def resident_bytes(self) -> int:
+        return sum(self._sizes[index] for index in self._on_device)
+
+    @property
+    def streamed_bytes(self) -> int:
+        return self.nbytes - self.planned_bytes
+
+    @property
+    def slots_if_streamed(self) -> int:
+        return SLOTS * max(self._sizes, default=0)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What streaming takes on the device, during a pass."""
+        return self.slots_if_streamed if self.streamed_bytes else 0
+
+    @property
+    def is_pageable(self) -> bool:
+        """Whether some part streams from RAM that is not pinned."""
+        return any(not parcel.is_pinned for index, parcel in self._in_ram.items() if index not in self._staying)
+
+    @property
+    def absent(self) -> list[int]:
+        return [index for index in range(len(self)) if index not in self._on_device and index not in self._in_ram]
+
+    def notices(self, streams_by_choice: bool = False) -> list[str]:
+        """Without figures, so that several shelves' are one."""
+        short = self.streamed_bytes and not streams_by_choice
+        return [SHORT_OF_VRAM] * bool(short) + [PAGEABLE] * (self.is_pageable and self.device.type == "cuda")
+
+    def put(self, index: int, record: Tensors) -> None:
+        if index in self._staying:
+            self._on_device[index] = record
+        else:
+            self._in_ram[index] = Parcel(record, self.device, self.ram)
+
+    def discard(self, index: int) -> None:
+        self._on_device.pop(index, None)
+        self._in_ram.pop(index, None)
+
+    def fetch(self, index: int) -> Any:
+        if index in self._on_device:
+            return self._on_device[index]
+        return unpacked(self._in_ram[index].outline, self._in_ram[index].buffer.to(self.device))
+
+    def in_turn(self, first: int = 0) -> AbstractContextManager[Iterator[Any]]:
+        return streamed([self._on_device.get(i) or self._in_ram[i] for i in range(first, len(self))], self.device)
+
+    def fit(self, budget: float) -> None:
+        """`budget` is for the parts that stay, and for the slots through which the others stream."""
+        if budget < self.nbytes:
+            budget -= self.slots_if_streamed
+        count = sum(total <= budget for total in accumulate(self._sizes[index] for index in self._order))
+        for index in reversed(self._order[count:]):
+            if index in self._on_device and index not in self._in_ram:
+                self._in_ram[index] = Parcel(self._on_device[index], self.device, self.ram)
+            self._on_device.pop(index, None)
+            self._staying.discard(index)
+        for index in self._order[:count]:
+            if index in self._in_ram and index not in self._on_device:
+                self._on_device[index] = self.fetch(index)
+                if not self._keeps_spare(self._in_ram[index]):
+                    del self._in_ram[index]
+            self._staying.add(index)
+
+    def _keeps_spare(self, parcel: Parcel) -> bool:
+        """Whether a part that is on the device keeps its copy in RAM."""
+        return False
+
+    def review_ram(self) -> None:
+        """Gives up spare copies that RAM no longer has room for, and pins what streams and could not be pinned."""
+        for index, parcel in list(self._in_ram.items()):
+            if index in self._on_device and not self._keeps_spare(parcel):
+                del self._in_ram[index]
+        for index in self._in_ram.keys() - self._staying:
+            self._in_ram[index].try_to_pin(self.device, self.ram)
+
+    def move_to(self, device: torch.device) -> None:
+        if device != self.device:
+            self.fit(0)
+            self.device = device

@@ -1,0 +1,187 @@
+// INT4 x INT4 with a scale for each 64 codes, plus a low-rank bf16 branch. `twin.int4_gemm` says what it computes.
+// `int4.py` defines OUT (the output's type) and STAGES. There are no headers, since users have no CUDA toolkit.
+//
+// A block of 8 warps makes 128 x 128 outputs. Each turn brings 128 bytes of every row to shared memory: 256 codes,
+// or, in the last turns, 64 of the branch's values. Both tensor-core instructions take 32 bytes of a row, laid out
+// alike, so both kinds of turn share one pipeline.
+
+constexpr int TILE = 128, ROW_BYTES = 128, THREADS = 256, GROUPS = 4;
+constexpr int BAND = 16;  // row tiles that walk the weight together, so that it stays in L2
+enum Epilogue { STORE, SWIGLU, ADD_GATED, BIASED };
+
+struct Stage {
+    uint4 a[TILE][ROW_BYTES / 16], b[TILE][ROW_BYTES / 16];  // chunk c of row r is at c ^ (r % 8): no bank conflicts
+    float a_scales[TILE][GROUPS];
+    signed char b_multiples[TILE][GROUPS];
+};
+
+// Two adjacent values of each type that the output may have.
+struct float32 {
+    float2 bits;
+    __device__ float2 get() const { return bits; }
+    __device__ void set(float x, float y) { bits = {x, y}; }
+};
+struct bfloat16 {
+    unsigned bits;
+    __device__ float2 get() const { return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)}; }
+    __device__ void set(float x, float y) { asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(x), "f"(y)); }
+};
+struct float16 {
+    unsigned bits;
+    __device__ float2 get() const {
+        float2 pair;
+        asm("{.reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"
+            : "=f"(pair.x), "=f"(pair.y) : "r"(bits));
+        return pair;
+    }
+    __device__ void set(float x, float y) { asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(x), "f"(y)); }
+};
+
+__device__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+__device__ void copy_16_async(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+__device__ void copy_4_async(void* to, const void* from) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
+}
+
+// One turn's bytes of the rows from `first` on. Rows past `last` repeat it, which keeps branches out of the loop.
+__device__ void copy_tile(uint4 (&tile)[TILE][8], const char* rows, int row_bytes, int first, int last, int turn) {
+#pragma unroll
+    for (int pass = 0; pass < TILE * 8 / THREADS; pass++) {
+        const int row = pass * (THREADS / 8) + threadIdx.x / 8, chunk = threadIdx.x % 8;
+        const char* from = rows + (long long)min(first + row, last) * row_bytes + turn * ROW_BYTES + chunk * 16;
+        copy_16_async(&tile[row][chunk ^ row % 8], from);
+    }
+}
+
+// 16 rows of 32 bytes: a's operand, or the operands {0, 2} and {1, 3} for b's two runs of 8 rows.
+__device__ void load_operand(unsigned (&words)[4], const uint4 (&tile)[TILE][8], int first, int group) {
+    const int lane = threadIdx.x % 32, row = first + lane % 16, chunk = 2 * group + lane / 16;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(shared_address(&tile[row][chunk ^ row % 8])) : "memory");
+}
+
+// The sums start from the bits of 1.5 * 2^23, so they are floats already, and need no slow conversion.
+constexpr float OFFSET = 12582912.0f;
+__device__ void multiply_int4(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k64.row.col.s32.s4.s4.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%10, %10, %10, %10};"
+        : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(__float_as_int(OFFSET)));
+}
+
+__device__ void multiply_add_bf16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+        "{%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// A warp makes 64 rows of 16 columns in each half of the tile, so a thread holds both factors of SwiGLU's products.
+// sums[i][j][e] is the output at row_of(i, e / 2) and column_of(j) + e % 2.
+using Sums = float[4][4][4];
+__device__ int warp_row(int i) { return threadIdx.x / 128 * 64 + i * 16; }
+__device__ int warp_column(int j) { return threadIdx.x / 32 % 4 * 16 + j / 2 * 64 + j % 2 * 8; }
+__device__ int row_of(int i, int half) { return warp_row(i) + half * 8 + threadIdx.x % 32 / 4; }
+__device__ int column_of(int j) { return warp_column(j) + threadIdx.x % 4 * 2; }
+
+template <bool BRANCH>
+__device__ void add_turn(Sums& sums, const Stage& stage) {
+#pragma unroll 2  // more would spill
+    for (int group = 0; group < GROUPS; group++) {
+        unsigned a[4][4], b[2][4];
+#pragma unroll
+        for (int i = 0; i < 4; i++) load_operand(a[i], stage.a, warp_row(i), group);
+#pragma unroll
+        for (int half = 0; half < 2; half++) load_operand(b[half], stage.b, warp_column(2 * half), group);
+#pragma unroll
+        for (int tile = 0; tile < 16; tile++) {
+            const int i = tile % 4, j = tile / 4;
+            const unsigned b0 = b[j / 2][j % 2], b1 = b[j / 2][j % 2 + 2];
+            if (BRANCH) {
+                multiply_add_bf16(sums[i][j], a[i], b0, b1);
+                continue;
+            }
+            int products[4];
+            multiply_int4(products, a[i], b0, b1);
+#pragma unroll
+            for (int e = 0; e < 4; e++) {
+                const float multiple = stage.b_multiples[column_of(j) + e % 2][group];
+                const float exact = fmaf(__int_as_float(products[e]), multiple, -OFFSET * multiple);
+                sums[i][j][e] = fmaf(exact, stage.a_scales[row_of(i, e / 2)][group], sums[i][j][e]);
+            }
+        }
+    }
+}
+
+__device__ float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
+
+// `out` and `vector` start at the tile's corner, and `stride` counts pairs.
+__device__ void finish(const Sums& sums, OUT* out, long long stride, int rows, int epilogue, const OUT* vector) {
+#pragma unroll
+    for (int pair = 0; pair < 32; pair++) {
+        const int i = pair / 8, half = pair / 4 % 2, j = pair % 4, row = row_of(i, half), column = column_of(j) / 2;
+        if (row >= rows || (epilogue == SWIGLU && j >= 2)) continue;
+        float x = sums[i][j][2 * half], y = sums[i][j][2 * half + 1];
+        OUT& place = out[row * stride + column];
+        if (epilogue == SWIGLU) {
+            x = swiglu(x, sums[i][j | 2][2 * half]), y = swiglu(y, sums[i][j | 2][2 * half + 1]);
+        } else if (epilogue == ADD_GATED) {
+            const float2 gate = vector[column].get(), before = place.get();
+            x = fmaf(x, gate.x, before.x), y = fmaf(y, gate.y, before.y);
+        } else if (epilogue == BIASED) {
+            const float2 bias = vector[column].get();
+            x += bias.x, y += bias.y;
+        }
+        place.set(x, y);
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) int4_gemm_kernel(
+    const char* a, const float* a_scales, const char* projected, const char* b, const char* b_multiples,
+    const float* b_scale, const char* up, OUT* out, const OUT* vector, long long out_stride, int M, int N, int K,
+    int rank, int epilogue) {
+    extern __shared__ __align__(128) Stage stages[];
+    const int band_tiles = BAND * (N / TILE), first = blockIdx.x / band_tiles * BAND, tile = blockIdx.x % band_tiles;
+    const int height = min((M + TILE - 1) / TILE - first, BAND);
+    const int m = (first + tile % height) * TILE, n = tile / height * TILE;
+    const int int4_turns = K / (2 * ROW_BYTES), turns = int4_turns + 2 * rank / ROW_BYTES;
+
+    auto start_copies = [&](int turn) {
+        Stage& stage = stages[turn % STAGES];
+        const int row = threadIdx.x % TILE;
+        if (turn < int4_turns) {
+            copy_tile(stage.a, a, K / 2, m, M - 1, turn);
+            copy_tile(stage.b, b, K / 2, n, N - 1, turn);
+            auto scales_at = [&](int of_row) { return ((long long)of_row * int4_turns + turn) * GROUPS; };
+            if (threadIdx.x < TILE) copy_16_async(stage.a_scales[row], a_scales + scales_at(min(m + row, M - 1)));
+            else copy_4_async(stage.b_multiples[row], b_multiples + scales_at(n + row));
+        } else if (turn < turns) {
+            copy_tile(stage.a, projected, 2 * rank, m, M - 1, turn - int4_turns);
+            copy_tile(stage.b, up, 2 * rank, n, N - 1, turn - int4_turns);
+        }
+        asm volatile("cp.async.commit_group;" ::: "memory");
+    };
+    auto arrived = [&](int turn) -> const Stage& {
+        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        __syncthreads();  // also: every warp has left the stage that the next copies overwrite
+        start_copies(turn + STAGES - 1);
+        return stages[turn % STAGES];
+    };
+
+    Sums sums = {};
+    for (int turn = 0; turn < STAGES - 1; turn++) start_copies(turn);
+#pragma unroll 1
+    for (int turn = 0; turn < int4_turns; turn++) add_turn<false>(sums, arrived(turn));
+#pragma unroll
+    for (int e = 0; e < 64; e++) sums[e / 16][e / 4 % 4][e % 4] *= b_scale[n + column_of(e / 4 % 4) + e % 2];
+#pragma unroll 1
+    for (int turn = int4_turns; turn < turns; turn++) add_turn<true>(sums, arrived(turn));
+
+    OUT* corner = out + m * (out_stride / 2) + (epilogue == SWIGLU ? n / 4 : n / 2);
+    finish(sums, corner, out_stride / 2, M - m, epilogue, vector + n / 2);
+}

@@ -1,0 +1,25 @@
+"""Two 4-bit codes a byte, the even column in the low nibble."""
+
+import torch
+from torch import Tensor
+
+INT4_GROUP = 64  # codes that share a scale in the INT4 GEMM: the depth of one tensor-core instruction
+CODEBOOK_GROUP = 16  # codes that share a step in stock's W4A8
+CODEBOOK_ROWS = 64  # consecutive rows that share a codebook in the kernels' layout
+
+
+def pack(codes: Tensor) -> Tensor:
+    """Whole numbers [N, K], from 0 to 15 or from -8 to 7 -> uint8 [N, K / 2]."""
+    nibbles = codes.to(torch.int8).view(torch.uint8) & 15
+    return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
+
+
+def unpack(packed: Tensor) -> Tensor:
+    """-> uint8 [N, K], from 0 to 15."""
+    return torch.stack([packed & 15, packed >> 4], 2).flatten(1)
+
+
+def unpack_scaled(packed: Tensor, scales: Tensor) -> Tensor:
+    """Two's complement codes times `scales` [N, K / 64] -> fp32 [N, K]."""
+    signed = (unpack(packed).view(torch.int8) ^ 8) - 8
+    return (signed.unflatten(1, (-1, INT4_GROUP)) * scales.float()[..., None]).flatten(1)

@@ -1,0 +1,66 @@
+"""Builds CUDA C++ at run time and launches it on torch's stream, through cuda-python and the NVRTC that torch ships."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+
+def _result(returned: tuple) -> Any:
+    """cuda-python returns a status, then what the C function writes."""
+    if status := returned[0]:
+        kind = torch.OutOfMemoryError if "OUT_OF_MEMORY" in status.name else RuntimeError
+        raise kind(status.name)
+    return returned[-1]
+
+
+def build(source: Path, definitions: Mapping[str, object], generation: int) -> tuple[bytes, str]:
+    """The machine code and its PTX. It needs no GPU."""
+    try:
+        from cuda.bindings import nvrtc  # here, since only one precision needs it
+
+        nvrtc.nvrtcVersion()  # loads the library
+    except (ImportError, RuntimeError) as error:
+        wanted = f"cuda-bindings=={str(torch.version.cuda).split('.')[0]}.*"
+        raise RuntimeError(f"NVRTC is out of reach: install `{wanted}`, which goes with this torch ({error})") from None
+
+    options = [f"--gpu-architecture=sm_{generation}", *(f"-D{name}={value}" for name, value in definitions.items())]
+    program = _result(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+
+    def output(kind: str) -> bytes:
+        buffer = bytes(_result(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+        _result(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
+        return buffer
+
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
+            raise RuntimeError(f"NVRTC cannot build {source.name}: {output('ProgramLog').decode()}")
+        return output("CUBIN"), output("PTX").decode()
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class Kernel:
+    """To be made and launched with `device` as the current one."""
+
+    def __init__(
+        self, source: Path, name: str, definitions: Mapping[str, object], shared_bytes: int, device: torch.device
+    ) -> None:
+        major, minor = torch.cuda.get_device_capability(device)
+        code, _ = build(source, definitions, 10 * major + minor)
+        from cuda.bindings import driver
+
+        module = _result(driver.cuModuleLoadData(code))
+        self._function = _result(driver.cuModuleGetFunction(module, name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _result(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        self._driver, self._shared_bytes, self._device = driver, shared_bytes, device
+
+    def launch(self, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        """`arguments` are ctypes values."""
+        addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+        stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
+        sizes = blocks, 1, 1, threads, 1, 1, self._shared_bytes
+        _result(self._driver.cuLaunchKernel(self._function, *sizes, stream, ctypes.addressof(addresses), 0))

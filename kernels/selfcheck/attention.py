@@ -1,0 +1,58 @@
+"""Questions for attention, with the kernels that quantize its inputs."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..operations import Operations
+from .answers import Answer, Check
+
+QUERIES, HEADS, MASKED = 130, 2, 56
+CHANNEL = 5  # the one in which queries and keys meet
+
+
+def _run(length: int, weights: tuple[int, int], values: tuple[float, float], scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values [length, H, D] of two kinds in equal numbers: two of the first, two of the second, and so on."""
+    kind, keys = torch.arange(length) // 2 % 2, torch.zeros(length, *scales.shape)
+    keys[..., CHANNEL] = torch.tensor(weights).log2()[kind, None]
+    return keys, torch.tensor(values)[kind, None, None] * scales
+
+
+def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]:
+    def placed(*tensors: Tensor) -> list[Tensor]:
+        return [x.to(device, check.dtype) for x in tensors]
+
+    def answer(
+        question: str,
+        expected: float,
+        scales: Tensor,
+        has_prefix: bool,
+        cause: str | None,
+        unasked: float | None = None,
+    ) -> Answer:
+        """With `unasked`, every third query is zero, and should get that."""
+        q = torch.zeros(QUERIES, *scales.shape)
+        q[..., CHANNEL] = math.log(2) * math.sqrt(check.width)  # so that a key's weight is 2 to its channel
+        asks = ((torch.arange(QUERIES)[:, None] + torch.arange(HEADS)) % 3 > 0)[..., None] | (unasked is None)
+        (k, v), mask = _run(200, (1, 4), (0, 5), scales), None
+        if check.masked:
+            k, v = (F.pad(x, (0, 0, 0, 0, MASKED, 0), value=9) for x in (k, v))
+            mask = torch.arange(len(k), device=device)[None] >= MASKED
+        prefix = ops.quantize_keys(*placed(*_run(100, (2, 8), (0, 12.5), scales))) if has_prefix else None
+        target, (q, out) = ops.quantize_keys(*placed(k, v), mask), placed(q * asks, q + torch.nan)
+        ops.attend(ops.quantize_queries(q, prefix, target), prefix, target, out)
+        return Answer(question, out.cpu().float(), torch.where(asks, expected, unasked or 0.0) * scales, {}, cause)
+
+    ones, question = torch.ones(HEADS, check.width), "values of 0 and 5, weighted 1 to 4"
+    varied = 2.0 ** (torch.arange(ones.numel()) % 3).view_as(ones)
+    found = [
+        answer(question, 4, ones, False, None),
+        answer(f"{question}, in scaled channels", 4, varied, False, "it reads a wrong scale layout"),
+        answer(f"{question} or equally", 4, ones, False, "it takes one query for another", unasked=2.5),
+    ]
+    if not check.masked:
+        # The prefix's weights add up to the target's 500, and its values average 10.
+        found.append(answer(f"{question}, after a prefix", 7, ones, True, "it joins prefix and target wrongly"))
+    return found

@@ -1,0 +1,102 @@
+"""Questions for the GEMMs, and for the kernels that expand weights for them. Each adds one thing that can go wrong."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..gemm import SWIGLU_RUN, Epilogue
+from ..operations import Operations
+from .answers import Answer, Check
+from .operands import RUNNERS, Operand
+
+M, N, RAGGED_N, K, RANK = 130, 256, 384, 1024, 128
+BEFORE = 0.5  # what ADD_GATED finds in its output
+E2M1 = "it reads INT4 as E2M1"
+
+
+class Probe(NamedTuple):
+    """Every row of a is `a`, and every row of b is `b`, each followed by zeros."""
+
+    question: str
+    a: tuple[int, ...]
+    b: tuple[int, ...]
+    expected: int
+    misreadings: Mapping[str, tuple[int, ...]] = {}  # of both operands, or of one
+    cause: str | None = None
+    scaled: bool = False
+
+
+_RISING = tuple(1 + k // 256 for k in range(K))
+PROBES = [
+    Probe("64 products of 1", (1,) * 64, (1,) * 64, 64, {E2M1: (16, 32)}),
+    Probe("64 products of 7", (7,) * 64, (7,) * 64, 3136, {E2M1: (2304, 2688)}),
+    Probe("64 products of 3 and -2", (3,) * 64, (-2,) * 64, -384, {"it drops signs": (384, 2688, 48768)}),
+    Probe("32 times (1, 2) . (1, 4)", (1, 2) * 32, (1, 4) * 32, 288, {"it has swapped nibbles or columns": (192,)}),
+    Probe("256 squares each of 1 to 4", _RISING, _RISING, 7680, cause="it loses or repeats a stage of its pipeline"),
+    # In turn, the blocks are scaled by 1 * 1, 2 * 1, 1 * 2 and 2 * 4.
+    Probe("1,024 scaled ones", (1,) * K, (1,) * K, 3328, cause="it reads a wrong scale layout", scaled=True),
+]
+
+
+def _alike(probe: Probe, n: int, block: int) -> tuple[Operand, Operand]:
+    def operand(codes: tuple[int, ...], row_scale: Tensor, block_scales: tuple[int, ...]) -> Operand:
+        rows = len(row_scale)
+        blocks = torch.tensor(block_scales).repeat(rows, K // block // 4)
+        if not probe.scaled:
+            row_scale, blocks = torch.ones_like(row_scale), torch.ones_like(blocks)
+        padded = F.pad(torch.tensor(codes), (0, K - len(codes))).expand(rows, -1)
+        return Operand(padded, row_scale, blocks, torch.zeros(rows, RANK))
+
+    a_row, b_row = torch.arange(M), torch.arange(n)
+    return operand(probe.a, 0.5 ** (a_row % 13), (1, 2, 1, 2)), operand(probe.b, 2 ** (b_row % 3), (1, 1, 2, 4))
+
+
+def _unlike(n: int, block: int) -> tuple[Operand, Operand]:
+    """Everything differs from row to row and from turn to turn. Each sum has 13 bits at most, which FP8's holds."""
+    a_row, b_row, run = torch.arange(M)[:, None], torch.arange(n)[:, None], torch.arange(K) // 64
+    quarter, half = torch.arange(0, K, block) // 256, torch.arange(RANK) // 64
+    a = 2 ** (a_row % 3) * ((run + a_row // 3) % 3 == 0), 0.5 ** (4 + a_row[:, 0] % 7), 2 ** ((quarter + a_row) % 3)
+    b = 1 + (run + b_row) % 5, 2 ** (b_row[:, 0] % 3), 2 ** ((quarter + b_row // 5) % 2)
+    return Operand(*a, 1 + (half + a_row) % 5), Operand(*b, (1 + (half + b_row) % 3) / 64, codebooks=2)
+
+
+def _finished(y: Tensor, epilogue: Epilogue, vector: Tensor) -> Tensor:
+    if epilogue is Epilogue.SWIGLU:
+        gates, ups = y.unflatten(1, (-1, 2, SWIGLU_RUN)).unbind(2)
+        return (gates * gates.sigmoid() * ups).flatten(1)
+    return {Epilogue.STORE: y, Epilogue.ADD_GATED: BEFORE + vector * y, Epilogue.BIASED: y + vector}[epilogue]
+
+
+def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]:
+    (run, block), n, epilogue = RUNNERS[check.kernel], RAGGED_N if check.ragged else N, check.epilogue
+    vector = (1 + torch.arange(n) % 5).float() / 4
+    given = vector.to(device, check.dtype) if epilogue in (Epilogue.ADD_GATED, Epilogue.BIASED) else None
+
+    def result_of(y: Tensor) -> Tensor:
+        return _finished(y, epilogue, vector)
+
+    def ask(a: Operand, b: Operand) -> tuple[Tensor, Tensor | None]:
+        shape = M, n // 2 if epilogue is Epilogue.SWIGLU else n
+        out = torch.full(
+            shape, BEFORE if epilogue is Epilogue.ADD_GATED else torch.nan, dtype=check.dtype, device=device
+        )
+        placed = (x.map(lambda part: part.to(device, torch.float32).contiguous()) for x in (a, b))
+        branch = run(ops, *(x.lengthened() if check.long else x for x in placed), out, epilogue, given)
+        return out.cpu().float(), branch
+
+    found = []
+    for probe in PROBES:
+        a, b = _alike(probe, n, block)
+        scales = torch.outer(a.row_scale.float(), b.row_scale.float())
+        misreadings = {name: [result_of(y * scales) for y in sums] for name, sums in probe.misreadings.items()}
+        found.append(Answer(probe.question, ask(a, b)[0], result_of(probe.expected * scales), misreadings, probe.cause))
+    a, b = _unlike(n, block)
+    (last, branch), y = ask(a, b), a.values() @ b.values().T
+    question, cause = "rows that all differ", "it takes one row's, tile's or turn's data for another's"
+    if branch is None:
+        return [*found, Answer(question, last, result_of(y), {}, cause)]
+    misreadings = {"it drops the low-rank branch": [result_of(y)]}
+    return [*found, Answer(question, last, result_of(y + branch), misreadings, cause, has_one_scale=False)]

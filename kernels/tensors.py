@@ -1,0 +1,65 @@
+"""Records whose tensors are counted and moved together."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Same = TypeVar("Same", bound="Tensors")
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """A field may be a tensor, another such record, or anything else, which is left alone."""
+
+    def __iter__(self) -> Iterator[Tensor]:
+        for value in vars(self).values():
+            if isinstance(value, Tensors):
+                yield from value
+            elif isinstance(value, Tensor):
+                yield value
+
+    def map(self: Same, change: Callable[[Tensor], Tensor]) -> Same:
+        """In the order of iteration."""
+        changed = {
+            name: value.map(change) if isinstance(value, Tensors) else change(value)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensors | Tensor)
+        }
+        return replace(self, **changed)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self)
+
+    def to(self: Same, device: torch.device) -> Same:
+        return self.map(lambda tensor: tensor.to(device))
+
+
+def _aligned(nbytes: int) -> int:
+    return nbytes + -nbytes % 256
+
+
+def outline_of(record: Same) -> Same:
+    """Its shapes and dtypes, without data."""
+    return record.map(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+
+
+def packed_bytes(record: Tensors) -> int:
+    return sum(_aligned(tensor.nbytes) for tensor in record)
+
+
+def unpacked(outline: Same, buffer: Tensor) -> Same:
+    """A record of views into uint8 `buffer`, which one copy can move."""
+    pieces = iter(buffer[: packed_bytes(outline)].split([_aligned(tensor.nbytes) for tensor in outline]))
+    return outline.map(lambda tensor: next(pieces)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+
+
+def pack_into(buffer: Tensor, record: Same) -> Same:
+    """Returns the copy."""
+    copy = unpacked(record, buffer)
+    for target, source in zip(copy, record, strict=True):
+        target.copy_(source)
+    return copy

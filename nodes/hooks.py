@@ -1,0 +1,132 @@
+"""Gives other nodes' model patches and attention overrides what stock's module gives them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import comfy.ldm.modules.attention
+import torch
+from torch import Tensor
+
+from ..engine.qwen_image21.attention import Attending
+from ..engine.qwen_image21.denoiser import Denoiser
+from ..engine.qwen_image21.inputs import Prompt
+from ..engine.qwen_image21.uncached import Block, WholeSequence
+from .attention_override import SLOT
+from .refusals import refuse
+
+PATCHES = ("post_input", "single_block")
+Options = dict[str, Any]  # transformer_options
+
+
+def has_hooks(options: Options) -> bool:
+    """Refuses those that we do not honour."""
+    patches = [name for name, listed in options.get("patches", {}).items() if listed]
+    replaced = [(kind, key) for kind, blocks in options.get("patches_replace", {}).items() for key in blocks]
+    if others := [name for name in patches if name not in PATCHES]:
+        refuse("model patches", others)
+    if others := [f"{kind} {key}" for kind, key in replaced if kind != "dit" or key[:1] != ("single_block",)]:
+        refuse("block replacements", others)
+    return bool(patches or replaced)
+
+
+def _options_of_row(options: Options, row: int, batch: int) -> Options:
+    """As if ComfyUI had sent this row alone."""
+    by_chunk = {key: options[key] for key in ("cond_or_uncond", "uuids") if options.get(key)}
+    alone: Options = {key: [chunks[row * len(chunks) // batch]] for key, chunks in by_chunk.items()}
+    if isinstance(sigmas := options.get("sigmas"), Tensor) and sigmas.ndim == 1:
+        alone["sigmas"] = sigmas[row % len(sigmas), None]
+    return options | alone
+
+
+def attending_for(options: Options, attention: str, row: int, batch: int) -> Attending:
+    """An override takes the place of all our attention. Unlike stock's, its batch is always one row."""
+    if (override := options.get(SLOT)) is None:
+        return Attending(attention)
+
+    def sdpa(block: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        its_options = _options_of_row(options, row, batch) | {"block_index": block}
+        flat = (x.flatten(1)[None].contiguous() for x in (q, k, v))
+        out = comfy.ldm.modules.attention.optimized_attention(
+            *flat, q.shape[1], mask=mask, transformer_options=its_options
+        )
+        return out[0].unflatten(1, q.shape[1:]).to(q.dtype).contiguous()
+
+    return Attending("exact", sdpa, override)
+
+
+def _as_matrices(rope: Tensor) -> Tensor:
+    """[B, N, D / 2, 2] -> stock's `pe`, [B, N, 1, D / 2, 2, 2]."""
+    cos, sin = rope.unbind(-1)
+    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))[:, :, None]
+
+
+class HookedSequence(WholeSequence):
+    def __init__(
+        self,
+        denoiser: Denoiser,
+        prompts: Sequence[Prompt],
+        sigmas: Tensor,
+        attention: str,
+        latents: Tensor,
+        options: Options,
+    ) -> None:
+        # Not through `self`: that cycle would keep the step's tensors until the next collection.
+        self._in_force = in_force = [options]  # the last are those that a replacement gave to the original block
+        super().__init__(
+            denoiser, prompts, sigmas, lambda row: attending_for(in_force[-1], attention, row, len(prompts))
+        )
+        self._latents, self._options = latents.to(denoiser.device, denoiser.dtype), options
+        self._patches = options.get("patches", {})
+        self._vec = torch.stack(self.times)
+        stacked = [torch.stack(rows)[:, None] for rows in zip(*self.modulations, strict=True)]
+        self._mod = (*((rows[-1:], rows[:-1]) for rows in stacked), torch.zeros_like(stacked[0][:1]))
+
+    def _sequence_of(self, returned: dict[str, Tensor], hook: str) -> Tensor:
+        if returned["img"].shape != self._shape:
+            refuse(f"a {hook} patch that makes the sequence {list(returned['img'].shape)} from {list(self._shape)}")
+        return returned["img"]
+
+    def _rope_of(self, pe: Tensor) -> Tensor:
+        rope = pe[:, :, 0, :, :, 0].float().contiguous() if pe.shape[1:] == self._pe.shape[1:] else None
+        if rope is None or not torch.equal(_as_matrices(rope), pe.float()):
+            refuse("position embeddings that are not one rotation for each token and pair of channels")
+        return rope
+
+    def after_input(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
+        self._shape, self._pe = x.shape, _as_matrices(rope)
+        for patch in self._patches.get("post_input", []):
+            returned = patch({"img": x, "pe": self._pe, "transformer_options": self._options})
+            x, pe = self._sequence_of(returned, "post_input"), returned.get("pe", self._pe)
+            rope, self._pe = self._rope_of(pe), pe
+        return x, rope
+
+    def around_block(self, index: int, block: Block, x: Tensor, rope: Tensor) -> Tensor:
+        def attn_fn(q: Tensor, k: Tensor, v: Tensor, heads: int, preferred_attention: object = None) -> Tensor:
+            """[B, N, H, D] -> [B, N, H * D]."""
+            rows = zip(*(y.to(self._denoiser.dtype).contiguous() for y in (q, k, v)), strict=True)
+            return torch.stack([self.attend(row, index, *qkv) for row, qkv in enumerate(rows)]).flatten(2).to(q.dtype)
+
+        def original_block(args: dict[str, Any]) -> dict[str, Tensor]:
+            has_hooks(given := args["transformer_options"])
+            self._in_force.append(given)
+            try:
+                return {"img": block(self._sequence_of(args, "block"), self._rope_of(args["pe"]))}
+            finally:
+                self._in_force.pop()
+
+        self._options["block_index"] = index
+        shared = {"transformer_options": self._options}
+        if replacement := self._options.get("patches_replace", {}).get("dit", {}).get(("single_block", index)):
+            args = {
+                "vec": self._vec,
+                "pe": self._pe,
+                "mod": self._mod,
+                "attn_fn": attn_fn,
+                "prefix_len": self.prefix_length,
+            }
+            x = self._sequence_of(replacement({"img": x} | args | shared, {"original_block": original_block}), "block")
+        else:
+            x = block(x, rope)
+        for patch in self._patches.get("single_block", []):
+            x = self._sequence_of(patch({"img": x, "x": self._latents, "block_index": index} | shared), "single_block")
+        return x

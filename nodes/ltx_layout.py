@@ -1,0 +1,86 @@
+"""Our formats as a layout of ComfyUI's quantized tensor, so that it offloads them and merges LoRAs into them.
+
+Its own layouts would not do: it has none for int4-a4, older hosts have none for int4, and it quantizes the input of an
+MXFP8 layer before the layer sees it.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy.quant_ops import QuantizedLayout, QuantizedTensor, register_layout_class
+from comfy_kitchen.tensor.base import BaseLayoutParams
+from torch import Tensor
+
+from ..engine.layers import seeded
+from ..kernels.formats import Quantized, RotatedInt8
+from ..kernels.gpu import running_on
+from ..kernels.hadamard import GROUP
+from ..kernels.tensors import outline_of, pack_into, packed_bytes, unpacked
+
+NAME = "QuickDiTLayout"
+
+
+class QuickDiTLayout(QuantizedLayout):
+    """All of a weight's tensors lie in the one buffer that the host counts, pins and copies."""
+
+    @dataclass(frozen=True)
+    class Params(BaseLayoutParams):
+        outline: Quantized
+
+        def _tensor_fields(self) -> list[str]:
+            return []
+
+    @classmethod
+    def pack(cls, weight: Quantized, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple:
+        buffer = torch.empty(packed_bytes(weight), dtype=torch.uint8, device=device)
+        pack_into(buffer, weight)
+        return buffer, cls.Params(scale=None, orig_dtype=dtype, orig_shape=shape, outline=outline_of(weight))
+
+    @classmethod
+    def quantize(cls, tensor: Tensor, before: Quantized, stochastic_rounding: int | None = 0, **_: Any) -> tuple:
+        """The host calls it with a LoRA merged in, and a seed for the layer."""
+        with running_on(tensor.device):
+            weight = before.to(tensor.device).edited(tensor, seeded(tensor.device, str(stochastic_rounding)))
+            return cls.pack(weight, tuple(tensor.shape), tensor.dtype, tensor.device)
+
+    @classmethod
+    def requantize_kwargs(cls, qtensor: Any) -> dict[str, Any]:
+        return {"before": from_host(qtensor)}
+
+    @classmethod
+    def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
+        with running_on(qdata.device):
+            return unpacked(params.outline, qdata).dequantize().to(params.orig_dtype)
+
+    @classmethod
+    def get_plain_tensors(cls, qtensor: Any) -> tuple[Tensor]:
+        return (qtensor._qdata,)
+
+    @classmethod
+    def state_dict_tensors(cls, qdata: Tensor, params: Params) -> dict[str, Tensor]:
+        return {"": qdata}
+
+
+register_layout_class(NAME, QuickDiTLayout)
+
+
+def for_host(weight: Quantized, shape: tuple[int, ...]) -> Tensor:
+    """In RAM."""
+    buffer, params = QuickDiTLayout.pack(weight, shape, torch.bfloat16, torch.device("cpu"))
+    return QuantizedTensor(buffer, NAME, params)
+
+
+def from_host(weight: Any) -> Quantized | None:
+    """None for a weight that our kernels cannot take."""
+    if not isinstance(weight, QuantizedTensor):
+        return None
+    params = weight._params
+    if weight._layout_cls == NAME:
+        return unpacked(params.outline, weight._qdata)
+    if weight._layout_cls != "TensorWiseINT8Layout":
+        return None
+    rearranged = getattr(params, "transposed", False) or getattr(params, "tiled", False)
+    if rearranged or not params.convrot or params.convrot_groupsize != GROUP:
+        return None
+    return RotatedInt8(weight._qdata, params.scale.float().flatten().expand(len(weight)).contiguous())

@@ -1,0 +1,50 @@
+"""QuickDiTReport: what `quickdit doctor` says, with a model's identity and what the last job really used."""
+
+from typing import Any
+
+import comfy.model_management
+from comfy_api.latest import io
+
+from ..engine.doctor.findings import as_text, examine
+from .host_model import compute_dtype
+from .notices import show
+from .records import IDENTITY, PATH, last_run
+
+
+def _of_model(model: Any) -> list[str]:
+    lines = [model.get_attachment(IDENTITY) or "It is not from a QuickDiT loader."]
+    if path := model.get_attachment(PATH):
+        lines += [f"Precision {path.precision}, attention {path.attention}. {path.reason}", *path.notices]
+    return lines
+
+
+class QuickDiTReport(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="QuickDiTReport",
+            display_name="QuickDiT Report",
+            category="QuickDiT",
+            description="Checks every kernel on this GPU, and says what the last job really used. For bug reports.",
+            inputs=[
+                io.Model.Input(
+                    "model", optional=True, tooltip="Adds its file's identity, and why its path was chosen."
+                ),
+                io.AnyType.Input("after", optional=True, tooltip="A sampler's output, so that the report follows it."),
+            ],
+            outputs=[io.String.Output(display_name="text")],
+            is_output_node=True,
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, **_inputs: Any) -> float:
+        return float("nan")  # equal to nothing, so it always runs
+
+    @classmethod
+    def execute(cls, model: Any = None, after: object = None) -> io.NodeOutput:
+        device = comfy.model_management.get_torch_device() if model is None else model.load_device
+        sections = {} if model is None else {"Model": _of_model(model)}
+        sections["Last job"] = list(last_run.facts.values()) or ["None has used QuickDiT since ComfyUI started."]
+        text = as_text(examine(device, compute_dtype(device)) | sections)
+        show(text)
+        return io.NodeOutput(text, ui={"text": [text]})

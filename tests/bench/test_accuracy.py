@@ -1,0 +1,13 @@
+import pytest
+
+from quickdit.bench import accuracy
+
+
+def test_on_gpt2_each_precision_errs_within_its_bound_of_comfy_kitchens():
+    try:
+        rows = accuracy.on_gpt2()
+    except OSError as error:
+        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    print(*rows, sep="\n")
+    for row, bound in zip(rows, [1.05, 1.05, 1.05, 0.75], strict=True):
+        assert row["to_peer"] <= bound, row

@@ -1,0 +1,166 @@
+"""Faults are planted around sound kernels, as a broken driver or binary would have them."""
+
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from quickdit.kernels import gpu, nvrtc, quantized_attention
+from quickdit.kernels.attention import grouped
+from quickdit.kernels.formats import FORMAT_OF_PRECISION
+from quickdit.kernels.fp8.exponents import unswizzle
+from quickdit.kernels.gemm import Epilogue, int4
+from quickdit.kernels.nibbles import unpack
+from quickdit.kernels.operations import fused, operations_for, twins
+from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of
+from quickdit.tests.support.devices import DEVICE, every_path, every_tuning, randn
+
+SOUND = (
+    operations_for(DEVICE)
+    if DEVICE.type == "cpu"
+    else fused(replace(gpu.tuning_for(gpu.generation_of(DEVICE)), int4_stages=2))
+)
+E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], device=DEVICE)
+
+
+def fault_with(kernel, operation, planted, epilogue=Epilogue.STORE):
+    sound = getattr(SOUND, operation)
+    ops = replace(SOUND, **{operation: lambda *operands: planted(sound, *operands)})
+    return fault_of(
+        ops, DEVICE, Check(kernel, torch.bfloat16, epilogue, {"attention": 128, "quantize_int4": 512}.get(kernel, 0))
+    )
+
+
+def swapped(packed):
+    return packed << 4 | packed >> 4
+
+
+@every_path
+def test_sound_kernels_pass(precision, tuning):
+    epilogues = list(Epilogue) if DEVICE.type == "cuda" else [Epilogue.SWIGLU]  # the interpreter is slow
+    uses = [Use(epilogue, 768, ragged=True) for epilogue in epilogues] + [Use(Epilogue.SWIGLU, 4096, True, ragged=True)]
+    uses += [Use(Epilogue.SWIGLU, width, False, True, True) for width in (2048, 12288, 16384)]
+    for check in checks_of(FORMAT_OF_PRECISION[precision].kernels(tuning), torch.bfloat16, uses):
+        assert fault_of(fused(tuning), DEVICE, check) is None
+        assert fault_of(twins(tuning), DEVICE, check) is None
+
+
+@every_tuning
+@pytest.mark.parametrize("dtype, head_dim, masked", [(torch.bfloat16, 128, False), (torch.float16, 64, True)])
+def test_sound_attention_passes(tuning, dtype, head_dim, masked):
+    assert fault_of(fused(tuning), DEVICE, attention_check(dtype, head_dim, masked)) is None
+
+
+def test_int4_read_as_e2m1_is_named_with_the_kernel_the_gpu_and_both_values():
+    def as_e2m1(_sound, a, a_scales, _projected, b, multiples, scale, _up, out, *_finish):
+        rows = E2M1[unpack(a).long()] * a_scales.repeat_interleave(64, 1)
+        out.copy_(rows @ (E2M1[unpack(b).long()] * multiples.repeat_interleave(64, 1)).T * scale)
+
+    assert fault_with("int4_gemm", "int4_gemm", as_e2m1) == (
+        f"int4_gemm (bfloat16, store) failed its self-check on {gpu.name_of(DEVICE)}: for 64 products of 1, "
+        "at [0, 0]: expected 64, found 16. So it reads INT4 as E2M1"
+    )
+
+
+@pytest.mark.parametrize(
+    "kernel, planted, named",
+    [
+        ("expand_int4", lambda sound, p, s, c: sound(p, s, E2M1.expand_as(c).contiguous()), "INT4 as E2M1"),
+        ("expand_int4", lambda sound, p, *rest: sound(swapped(p), *rest), "288, found 192. So it has swapped nibbles"),
+        ("expand_int4", lambda sound, p, s, c: sound(p, s.roll(1, 1), c), "wrong scale layout"),
+        ("expand_low_rank", lambda sound, p, *rest: sound(swapped(p), *rest), "swapped nibbles"),
+        (
+            "expand_low_rank",
+            lambda sound, p, m, s, up, *rest: sound(p, m, s, up * 0, *rest),
+            "drops the low-rank branch",
+        ),
+        ("int4_gemm", lambda sound, a, *rest: sound(swapped(a), *rest), "swapped nibbles"),
+        ("int4_gemm", lambda sound, a, s, *rest: sound(a, s.T.reshape(s.shape), *rest), "wrong scale layout"),
+        ("int4_gemm", lambda sound, a, s, *rest: sound(a, s * 16, *rest), "wrong scale: every result is 16 times"),
+        ("int8_gemm", lambda sound, a, s, *rest: sound(a, s / 2, *rest), "wrong scale: every result is 0.5 times"),
+        ("int8_gemm", lambda sound, a, s, *rest: sound(a, s.flip(0), *rest), "wrong scale layout"),
+        ("int8_gemm", lambda sound, a, s, b, *rest: sound(a, s, b.abs(), *rest), "drops signs"),
+        ("int8_gemm", lambda sound, a, *rest: sound(a[:, :512].repeat(1, 2) * (a != 0), *rest), "stage of its pipe"),
+        ("int8_gemm", lambda sound, a, s, *rest: sound(a, s * torch.nan, *rest), "found nan. So it gives NaN"),
+        ("fp8_gemm", lambda sound, *operands: None, "leaves results unwritten"),
+        ("fp8_gemm", lambda sound, *operands: 1 / 0, "could not run (ZeroDivisionError"),
+        ("int8_gemm", lambda sound, a, *rest: sound(a[:1].repeat(len(a), 1), *rest), "data for another's"),
+        ("int4_gemm", lambda sound, a, s, *rest: sound(a, s[:, :4].repeat(1, 4), *rest), "data for another's"),
+        ("int4_gemm", lambda sound, a, s, p, *rest: sound(a, s, p.roll(1, 0), *rest), "data for another's"),
+        ("expand_int4", lambda sound, p, s, c: sound(p, s, c[:1]), "data for another's"),
+        (
+            "block_scaled_gemm",
+            lambda sound, a, s, b, t, *rest: sound(a, s, b, unswizzle(t, slice(0, 256), 32).flatten(), *rest),
+            "wrong scale layout",
+        ),
+    ],
+)
+def test_a_planted_fault_is_named(kernel, planted, named):
+    assert named in fault_with(kernel, kernel, planted)
+
+
+@pytest.mark.parametrize("epilogue", list(Epilogue)[1:])
+def test_a_fault_of_one_epilogue_is_caught(epilogue):
+    def planted(sound, a, a_scale, b, b_scale, out, epilogue, vector):
+        sound(a, a_scale, b, b_scale.roll(64), out, epilogue, None if vector is None else vector.flip(0))
+
+    assert f"(bfloat16, {epilogue.name.lower()}) failed" in fault_with("int8_gemm", "int8_gemm", planted, epilogue)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda p, s, x: (swapped(p), s, x), lambda p, s, x: (p, s.roll(1, 1), x), lambda p, s, x: (p, s, -x)]
+)
+def test_a_fault_of_a_quantizer_is_caught(change):
+    assert "512 wide) failed" in fault_with("quantize_int4", "quantize_int4", lambda sound, *x: change(*sound(*x)))
+
+
+def reordered(run):
+    return replace(run, values=run.values.view(torch.uint8).roll(2 * run.values.itemsize, 3).view(run.values.dtype))
+
+
+@pytest.mark.parametrize(
+    "planted, named",
+    [
+        (lambda sound, q, p, t, out: sound(q, p, t, out) or out[-1, 1, 9].fill_(torch.nan), "So it gives NaN"),
+        (lambda sound, q, p, t, out: sound(q, p, t, out) or out.mul_(2), "expected 4, found 8. So it applies a wrong"),
+        (lambda sound, q, p, t, out: sound(q, p, replace(t, value_scale=t.value_scale.flip(0)), out), "scale layout"),
+        (
+            lambda sound, q, *rest: sound(q._replace(codes=q.codes.roll(1, 1), scale=q.scale.roll(1, 1)), *rest),
+            "one query",
+        ),
+        (lambda sound, q, p, t, out: sound(q, None, t, out), "expected 7, found 4. So it joins prefix and target"),
+        (lambda sound, q, p, t, out: sound(q, p, reordered(t), out), "expected 4, found"),
+    ],
+)
+def test_a_fault_of_attention_is_named(planted, named):
+    assert named in fault_with("attention", "attend", planted)
+
+
+def test_a_kernel_is_checked_once_and_before_its_first_use(monkeypatch):
+    calls, x = [], randn(1, 1, 7, 64)
+    ops = replace(SOUND, attend=lambda queries, *_: calls.append(queries.codes.shape[1]))
+    monkeypatch.setattr(grouped, "operations_for", lambda device: ops)
+    for _ in range(2):
+        with pytest.raises(KernelFault, match=r"attention \(float32, 64 wide\) failed"):
+            quantized_attention(x, x, x)
+    assert calls == [130] * 4
+
+
+def test_without_cuda_python_the_message_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(RuntimeError, match="install `cuda-bindings=="):
+        nvrtc.build(int4.SOURCE, {}, 86)
+
+
+def test_running_out_of_memory_is_no_verdict():
+    def once(*operands):
+        if not failed:
+            failed.append(True)
+            raise torch.OutOfMemoryError
+        SOUND.int8_gemm(*operands)
+
+    failed, ops, check = [], replace(SOUND, int8_gemm=once), Check("int8_gemm", torch.float32)
+    with pytest.raises(torch.OutOfMemoryError):
+        fault_of(ops, DEVICE, check)
+    assert fault_of(ops, DEVICE, check) is None

@@ -1,0 +1,100 @@
+"""ComfyUI's real memory manager and our real patcher, at the real model's size, on a card that only counts bytes.
+
+A process of its own. It takes a JSON list of scenarios, and prints what each of their jobs was left with.
+"""
+
+# ruff: noqa: E402
+import contextlib
+import json
+import logging
+import os
+import sys
+from types import SimpleNamespace
+
+import torch
+
+sys.path.insert(0, os.environ["COMFYUI_PATH"])
+sys.modules["server"] = SimpleNamespace(PromptServer=None)
+import comfy.cli_args
+
+comfy.cli_args.args.cpu = True
+import comfy.latent_formats
+import comfy.model_management as host
+from comfy.sampler_helpers import estimate_memory
+
+from quickdit.engine.memory import residency, shelf
+from quickdit.engine.paths import Path
+from quickdit.engine.qwen_image21 import memory
+from quickdit.engine.qwen_image21.config import Config
+from quickdit.engine.qwen_image21.denoiser import Denoiser
+from quickdit.kernels.gpu import TUNINGS
+from quickdit.kernels.operations import fused
+from quickdit.nodes import caching, host_model
+from quickdit.nodes.patcher import QuickDiTPatcher
+from quickdit.nodes.ram import HostRam
+
+GIB, CARD, TUNING = 2**30, torch.device("meta"), TUNINGS[89]
+
+
+def model_on(free_gib):
+    source = SimpleNamespace(
+        part_sizes=lambda: memory.part_sizes(Config(), "int8", torch.bfloat16, TUNING),
+        workspace_bytes=lambda edited: 0.6 * GIB,
+        build=lambda parts, *_: ((part, "weights") for part in parts),
+    )
+    weights = residency.Residency(source, CARD, HostRam())
+    denoiser = Denoiser(Config(), weights, fused(TUNING), Path("int8", "8bit", "", []), torch.bfloat16)
+    denoiser.prefill = lambda prompt, attending, runs, on_block: [runs.put(i, "run") for i in range(len(runs))]
+    denoiser.target_rope, denoiser.step = lambda prompt: None, lambda prefix, latent, *_: latent
+    patcher = QuickDiTPatcher(host_model.QuickDiTModel(denoiser), CARD, torch.device("cpu"))
+
+    def get_free_memory(device=CARD, torch_free_too=False):
+        free = 64 * GIB if device.type == "cpu" else free_gib * GIB - patcher.loaded_size()
+        return (free, 0) if torch_free_too else free
+
+    host.get_free_memory = get_free_memory
+    host.current_loaded_models.clear()
+    return patcher
+
+
+def job(patcher, references=0, side=64, prompts=1, cache="auto", controlnet=False, evict=False):
+    options = {caching.OPTION: {"device": cache}, "patches": {"post_input": [print] * controlnet}}
+    pictures, texts = [torch.zeros(1, 64, 64, 64)] * references, [torch.full((1, 200, 4096), i) for i in (1.0, 2.0)]
+    conds = {str(i): [{"cross_attn": text, "reference_latents": pictures}] for i, text in enumerate(texts[:prompts])}
+
+    def load(patcher, *shapes, model_options):
+        wanted, least = estimate_memory(patcher, *shapes)
+        host.load_models_gpu([patcher], memory_required=wanted, minimum_memory_required=least)
+
+    host_model.prepare_job(load, patcher, [1, 64, side, side], conds, model_options={"transformer_options": options})
+    patcher.pre_run()
+    module, weights = patcher.model.diffusion_model, patcher.model.denoiser.weights
+    if controlnet:
+        host.load_models_gpu(host.loaded_models(only_currently_used=True))
+    for sigma in [] if controlnet else [1.0, 0.5]:
+        for text in texts[:prompts]:
+            module(torch.zeros(1, 64, side, side), torch.tensor([sigma]), text, pictures, [], dict(options))
+    slots = weights.slot_bytes + max((entry.runs.slot_bytes for entry in module.cache._entries), default=0)
+    sizes = {"weights": weights.resident_bytes, "prefix": module.cache.resident_bytes}
+    sizes["free"] = host.get_free_memory() - slots
+    result = {name: size / GIB for name, size in sizes.items()} | {"prefills": module.cache.prefills}
+    patcher.cleanup()
+    if evict:
+        host.free_memory(1e30, CARD)
+    return result
+
+
+def run(free_gib, jobs, reserve_gib=0.4, state="NORMAL_VRAM"):
+    host.vram_state, host.EXTRA_RESERVED_VRAM = host.VRAMState[state], reserve_gib * GIB
+    patcher = model_on(free_gib)
+    return [job(patcher, **options) for options in jobs]
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    comfy.latent_formats.QwenImage21 = comfy.latent_formats.LatentFormat
+    host.MIN_WEIGHT_MEMORY_RATIO, host.soft_empty_cache = 0, lambda *_, **__: None  # the first as on NVIDIA
+    host_model.QuickDiTModel.to, residency.running_on = lambda model, *_: model, contextlib.nullcontext
+    shelf.Parcel = lambda *_: SimpleNamespace(is_pinned=True, try_to_pin=lambda *_: None)
+    shelf.Shelf.fetch, caching.cache_budget = lambda *_: "part", lambda: 16 * GIB
+    print(json.dumps({name: run(**scenario) for name, scenario in json.loads(sys.argv[1]).items()}))
