@@ -1,0 +1,38 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from quickdit.engine.files import catalog
+from quickdit.tests.support import shipped
+from quickdit.workflows.source import files
+
+WITH_MODELS = [name for name in shipped.NAMES if name != shipped.DEMO]
+
+
+def test_the_files_are_what_their_source_gives():
+    on_disk = {path: path.read_text(encoding="utf-8") for path in shipped.FOLDER.rglob("*.json")}
+    assert on_disk == files.contents(), "Run scripts/workflows.py"
+
+
+@pytest.mark.parametrize("name", WITH_MODELS)
+def test_every_model_has_the_catalogs_link_and_hash(name):
+    published = {
+        Path(file["path"]).name: (f"https://huggingface.co/{repo['repo']}/resolve/{repo['revision']}/", file)
+        for repo in json.loads(catalog.DATA.read_bytes())["current"]
+        for file in repo["files"]
+    }
+    named = re.findall(r'"([^"]+\.safetensors)"', json.dumps(shipped.api_format(name)))
+    assert [model["name"] for model in shipped.models(name)] == named
+    for model in shipped.models(name):
+        address, file = published[model["name"]]
+        assert (model["url"], model["hash"]) == (address + file["path"], file["sha256"])
+        assert f"{model['directory']}/{model['name']}" == file["path"]
+    loader = shipped.api_format(name)["model"]["inputs"]
+    assert loader["sha256"] == published[loader["unet_name"]][1]["sha256"]
+
+
+def test_the_manual_lists_every_workflow():
+    page = (shipped.FOLDER.parent / "docs" / "workflows.md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"^\| `(quickdit_\w+)`", page, re.MULTILINE)) == shipped.NAMES

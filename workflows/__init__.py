@@ -1,0 +1,1 @@
+"""The workflows that ComfyUI lists as templates. `source` writes them."""
