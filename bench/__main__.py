@@ -14,6 +14,7 @@ from ..engine.doctor.findings import machine
 from ..engine.qwen_image21.config import Config
 from ..kernels.gpu import resolve_device
 from . import attention, precisions, qwen
+from .ceilings import shares_of_ceilings
 from .edit_again import edit_again
 from .in_comfyui import whole_jobs
 from .measure import Row, in_fresh_process, markdown
@@ -23,7 +24,10 @@ from .soak import soak
 from .stock import require_both_sides_kernels
 from .workloads import WORKLOADS
 
-ON_GPU = ("attention", "ltx", "speed", "errors", "precisions", "cards", "small-cards", "start", "comfyui", "soak")
+ON_GPU = (
+    *("attention", "ltx", "speed", "errors", "precisions", "ceilings"),
+    *("cards", "small-cards", "start", "comfyui", "soak"),
+)
 ON_CPU = ("accuracy", "pictures", "cpu")
 Tables = Iterator[tuple[str, list[Row]]]
 
@@ -77,6 +81,8 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "the demo's pictures", compare(grid)
     if set(parts) - {"attention", "ltx", "accuracy", "pictures"}:
         yield from _side_by_side(parts, config, device, *paths)
+    if "ceilings" in parts:
+        yield from shares_of_ceilings(config, paths[0], WORKLOADS, device)
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])
     if "small-cards" in parts:

@@ -1,0 +1,89 @@
+"""On the demo model: 5 blocks of width 256, with an MLP of 512. The clock ticks 1 ms each time that it is read."""
+
+import itertools
+
+import pytest
+import torch
+
+from quickdit.bench import ceilings, measure
+from quickdit.bench.workloads import Job, Workload
+from quickdit.demo import CONFIG, MODEL_PATH
+from quickdit.engine.loading import load_denoiser
+from quickdit.engine.model import Model
+from quickdit.tests.support.devices import DEVICE
+
+EDIT = Workload("an edit", 4, 2, text=12)  # 16 tokens in the target, and 12 + 2 * 16 in the prefix
+ONE_A_MS = dict.fromkeys([ceilings.GEMM, ceilings.ATTENTION, ceilings.EXACT_ATTENTION, ceilings.COPY], 1e3)
+
+
+@pytest.fixture(autouse=True)
+def ticking_clock(monkeypatch):
+    ticks = itertools.count()
+
+    class Mark:
+        def __init__(self):
+            self.ms = next(ticks)
+
+        def elapsed_time(self, later):
+            return later.ms - self.ms
+
+    monkeypatch.setattr(ceilings, "_mark", Mark)
+    monkeypatch.setattr(measure, "_sustained_ms", lambda work, seconds: [(work(), 4.0)[1]])
+
+
+@pytest.fixture(scope="module")
+def denoiser():
+    return load_denoiser(MODEL_PATH, "int8", "8bit", DEVICE, torch.bfloat16)
+
+
+def work_of_each_kernel(meter):
+    """At a ceiling of one a millisecond, a kernel's least time is its work."""
+    return {row["kernel"]: (row["calls"], round(row["share"] * row["ms"])) for row in meter.rows(ONE_A_MS)[:-1]}
+
+
+def test_a_steps_work_is_counted_as_by_hand(denoiser):
+    meter, job = ceilings.Meter(denoiser), Job(EDIT, CONFIG, DEVICE)
+    prefix = job.prefill(meter.model)
+    meter.run(lambda model: job.step(model, prefix))
+    value_bytes = denoiser.ops.tuning.value_dtype.itemsize
+    stored_run = denoiser.ops.tuning.attention.keys * 256 * (1 + value_bytes) + 2 * 4 + 3 * 256 * 4  # one tile
+    assert work_of_each_kernel(meter) == {
+        "int8_gemm, 256 to 768": (5, 5 * 2 * 16 * 256 * 768),
+        "int8_gemm, 256 to 256": (5, 5 * 2 * 16 * 256 * 256),
+        "int8_gemm, 256 to 1024": (5, 5 * 2 * 16 * 256 * 1024),
+        "int8_gemm, 512 to 256": (5, 5 * 2 * 16 * 512 * 256),
+        "rotate_quantize, 256, with the norm": (10, 10 * 16 * (256 * 3 + 4)),
+        "rotate_quantize, 256": (5, 5 * 16 * (256 * 3 + 4)),
+        "rotate_quantize, 512": (5, 5 * 16 * (512 * 3 + 4)),
+        "norm_rope_": (5, 5 * 16 * 256 * 8),
+        "quantize_keys": (5, 5 * (16 * 256 * 4 + stored_run)),
+        "quantize_queries": (5, 5 * 16 * (256 * 3 + 2 * 8)),
+        "attend": (5, 5 * 4 * 16 * (16 + 44) * 256),
+    }
+
+
+def test_prefills_attention_is_counted_segment_by_segment(denoiser):
+    meter = ceilings.Meter(denoiser)
+    meter.run(Job(EDIT, CONFIG, DEVICE).prefill)
+    pairs = 4 * 4 + 16 * 20 + 6 * 26 + 16 * 42 + 2 * 44  # text, a reference, text, a reference, text
+    assert work_of_each_kernel(meter)["exact attention"] == (4 * 5, 4 * 4 * pairs * 256)  # not in the last block
+
+
+def test_the_timed_model_gives_the_same_bits(denoiser):
+    job = Job(EDIT, CONFIG, DEVICE)
+    assert torch.equal(job.run(ceilings.Meter(denoiser).model), job.run(Model(denoiser)))
+
+
+def test_the_tables_account_for_the_whole_of_each_pass():
+    tables = dict(ceilings.shares_of_ceilings(CONFIG, MODEL_PATH, [Workload("text", 4, 0, 6), EDIT], DEVICE, side=256))
+    attention = 4 * 512 * 512 * 128
+    amounts = [2 * 256**3, attention, attention, 2 * 2 * 256 * 256 * 2]
+    assert [row["tera_a_second"] for row in tables["ceilings"]] == pytest.approx([8 * n / 4e9 for n in amounts])
+
+    rows = tables["shares of the ceilings"]
+    passes = {key: list(group) for key, group in itertools.groupby(rows, lambda row: (row["workload"], row["pass"]))}
+    assert list(passes) == [("text", "step"), ("an edit", "step"), ("an edit", "prefill")]
+    *kernels, rest, whole = passes["an edit", "step"]
+    assert (sum(row["ms"] for row in kernels), rest["ms"], whole["ms"]) == (60, 61, 4)  # 60 calls, and the gaps
+    assert [row["ms_over"] for row in kernels] == sorted((row["ms_over"] for row in kernels), reverse=True)
+    assert all(list(row) == list(rows[0]) for row in rows)
