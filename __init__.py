@@ -1,4 +1,4 @@
-"""QuickDiT: Qwen-Image-2.1 on fused INT8 kernels, for ComfyUI."""
+"""QuickDiT: Qwen-Image-2.1 on fused quantized kernels, for ComfyUI."""
 
 WEB_DIRECTORY = "web"  # the editor reads each node's help from docs/<node id>.md in it
 
