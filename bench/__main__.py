@@ -40,6 +40,8 @@ def _side_by_side(
         bf16 = random_weights(config, weights == "outlier", device)
         int8 = quantized_by_kitchen(bf16)
         write(bf16, bf16_path)
+        if weights == "plain" and "ceilings" in parts:
+            yield from shares_of_ceilings(config, bf16_path, WORKLOADS, device)
         if {"speed", "errors", "precisions"} & set(parts):
             field = qwen.contenders(config, bf16, int8, bf16_path)
             if "errors" in parts:
@@ -81,8 +83,6 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "the demo's pictures", compare(grid)
     if set(parts) - {"attention", "ltx", "accuracy", "pictures"}:
         yield from _side_by_side(parts, config, device, *paths)
-    if "ceilings" in parts:
-        yield from shares_of_ceilings(config, paths[0], WORKLOADS, device)
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])
     if "small-cards" in parts:

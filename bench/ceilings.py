@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -80,11 +81,24 @@ def _mark() -> torch.cuda.Event:
     return event
 
 
+Call = tuple[Work, torch.cuda.Event, torch.cuda.Event]
+
+
+class Pass(NamedTuple):
+    calls: list[Call]
+    start: torch.cuda.Event
+    stop: torch.cuda.Event
+
+    def ms_in(self, kernel: str) -> float:
+        return sum(start.elapsed_time(stop) for work, start, stop in self.calls if work.kernel == kernel)
+
+
 class Meter:
     """Times calls where they run, inside a pass: alone, a kernel has another clock and a warmer cache."""
 
     def __init__(self, denoiser: Denoiser) -> None:
-        self._calls: list[tuple[Work, torch.cuda.Event, torch.cuda.Event]] = []
+        self._calls: list[Call] = []
+        self._passes: list[Pass] = []
         timed: dict[str, Any] = {name: self._timed(getattr(denoiser.ops, name), work) for name, work in WORK_OF.items()}
         ops = replace(denoiser.ops, **timed)
         self.model = Model(Denoiser(denoiser.config, denoiser.weights, ops, denoiser.path, denoiser.dtype))
@@ -99,22 +113,32 @@ class Meter:
         return call
 
     def run(self, one_pass: Callable[[Model], object]) -> None:
-        self._calls.clear()
-        self._start, _, self._stop = _mark(), one_pass(self.model), _mark()
+        self._calls = []
+        start, _, stop = _mark(), one_pass(self.model), _mark()
+        self._passes.append(Pass(self._calls, start, stop))
+        self._calls = []
 
     def rows(self, ceilings: dict[str, float]) -> list[Row]:
-        """Of the last pass, which must have finished. The kernel furthest from its ceiling, in ms, comes first."""
-        calls: dict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
-        for work, start, stop in self._calls:
-            calls[work.kernel, work.ceiling].append((work.amount, start.elapsed_time(stop)))
+        """Medians over the later half of the passes since the last call, which must be alike and have finished.
+
+        The kernel furthest from its ceiling, in ms, comes first.
+        """
+        passes, self._passes = self._passes[len(self._passes) // 2 :], []
+        works: dict[str, list[Work]] = defaultdict(list)
+        for work, _, _ in passes[0].calls:
+            works[work.kernel].append(work)
         rows: list[Row] = []
-        for (kernel, ceiling), listed in calls.items():
-            amount, ms = map(sum, zip(*listed, strict=True))
-            floor_ms = amount / ceilings[ceiling] * 1e3
+        for kernel, listed in works.items():
+            ms, ceiling = median(one.ms_in(kernel) for one in passes), listed[0].ceiling
+            floor_ms = sum(work.amount for work in listed) / ceilings[ceiling] * 1e3
             figures = {"ms": ms, "ceiling": ceiling, "share": floor_ms / ms, "ms_over": ms - floor_ms}
             rows.append({"kernel": kernel, "calls": len(listed), **figures})
-        rest_ms = self._start.elapsed_time(self._stop) - sum(row["ms"] for row in rows)
-        return [*sorted(rows, key=lambda row: -row["ms_over"]), _without_ceiling("all else", rest_ms)]
+        whole_ms = median(one.start.elapsed_time(one.stop) for one in passes)
+        return [
+            *sorted(rows, key=lambda row: -row["ms_over"]),
+            _without_ceiling("all else", whole_ms - sum(row["ms"] for row in rows)),
+            _without_ceiling("the whole pass", whole_ms),
+        ]
 
 
 def _without_ceiling(name: str, ms: float) -> Row:
@@ -142,6 +166,10 @@ def measure_ceilings(ops: Operations, device: torch.device, side: int) -> dict[s
         ),
         COPY: (2 * x.nbytes, partial(copy.copy_, x)),
     }
+    if ops.tuning.has_fp8:  # no kernel is held to it, but it shows slack in our own main loop
+        (left, right), one = x.to(torch.float8_e4m3fn), torch.ones((), device=device)
+        product = partial(torch._scaled_mm, left, right.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=True)
+        works["torch's FP8 GEMM"] = 2 * side**3, product
     for _, work in works.values():
         work()  # compiles
     ms = race_ms({name: partial(_repeat, work) for name, (_, work) in works.items()}, seconds=0.5)
