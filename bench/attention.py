@@ -1,6 +1,5 @@
 """8-bit attention alone, quantizing included, beside cuDNN and comfy-kitchen."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -12,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..kernels import attention_workspace, quantized_attention
 from ..kernels.gpu import generation_of
-from .measure import Row, race_ms, vram_cap, with_peak
+from .measure import Row, race_ms, repeat, vram_cap, with_peak
 from .workloads import relative_error
 
 HEADS, HEAD_DIM = 32, 128
@@ -46,18 +45,13 @@ def _error(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
     return torch.tensor(errors).max().item()  # which keeps a NaN
 
 
-def _repeat(work: Callable[[], object], calls: int) -> None:
-    for _ in range(calls):
-        work()
-
-
 def speed(device: torch.device) -> list[Row]:
     rows = []
     for tokens, head_dim in [(SHORT, 128), (8192, 128), (16_384, 128), (CLIP, 128), (8192, 64), (16_384, 64)]:
         tensors = _inputs(device, tokens, head_dim=head_dim)
         field = {"cudnn_ms": cudnn_attention, "kitchen_ms": ck.int8_attention, "quickdit_ms": quantized_attention}
         calls = max(1, 65_536 // tokens)  # in a row, as in a model, so that launching one overlaps running the last
-        works = {name: partial(_repeat, partial(attend, *tensors), calls) for name, attend in field.items()}
+        works = {name: partial(repeat, partial(attend, *tensors), calls) for name, attend in field.items()}
         ms = {name: total / calls for name, total in race_ms(works, seconds=0.6).items()}
         rows.append({"tokens": tokens, "head_dim": head_dim, **ms, "speedup": ms["cudnn_ms"] / ms["quickdit_ms"]})
     return rows

@@ -20,7 +20,7 @@ from ..engine.qwen_image21.denoiser import Denoiser
 from ..kernels.attention.runs import KeyRun, Queries
 from ..kernels.gemm import Epilogue
 from ..kernels.operations import Operations
-from .measure import Row, race_ms
+from .measure import Row, race_ms, repeat
 from .workloads import Job, Workload
 
 GEMM, ATTENTION, EXACT_ATTENTION, COPY = "INT8 GEMM", "8-bit attention", "torch's attention", "copy"
@@ -113,10 +113,9 @@ class Meter:
         return call
 
     def run(self, one_pass: Callable[[Model], object]) -> None:
-        self._calls = []
+        self._calls.clear()
         start, _, stop = _mark(), one_pass(self.model), _mark()
-        self._passes.append(Pass(self._calls, start, stop))
-        self._calls = []
+        self._passes.append(Pass(self._calls.copy(), start, stop))
 
     def rows(self, ceilings: dict[str, float]) -> list[Row]:
         """Medians over the later half of the passes since the last call, which must be alike and have finished.
@@ -145,11 +144,6 @@ def _without_ceiling(name: str, ms: float) -> Row:
     return {"kernel": name, "calls": "", "ms": ms, "ceiling": "", "share": "", "ms_over": ""}
 
 
-def _repeat(work: Callable[[], object]) -> None:
-    for _ in range(CALLS):
-        work()
-
-
 def measure_ceilings(ops: Operations, device: torch.device, side: int) -> dict[str, float]:
     """Operations or bytes a second, each kind of work at a size where its edges and epilogue hardly count."""
     x = torch.randn(2, side, side, device=device, dtype=torch.bfloat16)
@@ -172,7 +166,7 @@ def measure_ceilings(ops: Operations, device: torch.device, side: int) -> dict[s
         works["torch's FP8 GEMM"] = 2 * side**3, product
     for _, work in works.values():
         work()  # compiles
-    ms = race_ms({name: partial(_repeat, work) for name, (_, work) in works.items()}, seconds=0.5)
+    ms = race_ms({name: partial(repeat, work, CALLS) for name, (_, work) in works.items()}, seconds=0.5)
     return {name: CALLS * amount / ms[name] * 1e3 for name, (amount, _) in works.items()}
 
 

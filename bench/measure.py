@@ -41,6 +41,11 @@ def timed_ms(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
+def repeat(work: Callable[[], object], calls: int) -> None:
+    for _ in range(calls):
+        work()
+
+
 def median_ms(work: Callable[[], object], runs: int = 3) -> float:
     return statistics.median(timed_ms(work) for _ in range(runs))
 

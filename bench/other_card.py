@@ -14,7 +14,7 @@ from ..engine.qwen_image21.config import Config
 from ..kernels.gemm import Epilogue, kernel
 from ..kernels.gpu import TUNINGS
 from ..kernels.operations import fused, twins
-from .measure import Row, race_ms
+from .measure import Row, race_ms, repeat
 from .workloads import WORKLOADS, Job, relative_error
 
 DEVICE, CALLS, TOKENS = torch.device("cuda", 0), 20, 4096
@@ -51,15 +51,10 @@ def gemm_rates(generation: int, parts: int) -> list[Row]:
         gate = scale.bfloat16() if use.epilogue is Epilogue.ADD_GATED else None
         name = f"{TOKENS} x {use.width} by {n}, {use.epilogue.name.lower()}"
         product = partial(ops.int8_gemm, a, scale, b, scale, out, use.epilogue, gate)
-        works[name], operations[name] = partial(_repeat, product), 2 * TOKENS * use.width * n * CALLS
+        works[name], operations[name] = partial(repeat, product, CALLS), 2 * TOKENS * use.width * n * CALLS
     ms = race_ms(works, seconds=0.5)
     ms["all four"], operations["all four"] = sum(ms.values()), sum(operations.values())
     return [{"product": name, "parts": parts, "tera_ops": operations[name] / ms[name] / 1e9} for name in ms]
-
-
-def _repeat(work: partial) -> None:
-    for _ in range(CALLS):
-        work()
 
 
 if __name__ == "__main__":
