@@ -23,6 +23,6 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(findings | ({"timings": rows} if rows else {}), indent=1))
     else:
-        print(as_text(findings | ({"Timings": as_markdown(rows)} if rows else {})))
+        print(as_text(findings, {"Timings": as_markdown(rows)} if rows else {}))
     if not findings["ok"]:
         raise KernelFault("not every kernel works on this machine")

@@ -45,6 +45,6 @@ class QuickDiTReport(io.ComfyNode):
         device = comfy.model_management.get_torch_device() if model is None else model.load_device
         sections = {} if model is None else {"Model": _of_model(model)}
         sections["Last job"] = list(last_run.facts.values()) or ["None has used QuickDiT since ComfyUI started."]
-        text = as_text(examine(device, compute_dtype(device)) | sections)
+        text = as_text(examine(device, compute_dtype(device)), sections)
         show(text)
         return io.NodeOutput(text, ui={"text": [text]})

@@ -73,13 +73,12 @@ def examine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-def as_text(findings: dict[str, Any]) -> str:
-    """Any entries besides `examine`'s are lists of lines."""
+def as_text(findings: dict[str, Any], further_sections: dict[str, list[str]]) -> str:
     checks = [result["fault"] or f"{result['kernel']} passed" for result in findings["kernels"]]
     sections = {
         "Machine": [f"{name}: {value}" for name, value in findings["machine"].items()],
         "Self-check": [findings["operations"], *checks],
         "Precisions": [f"{name}: {outcome}" for name, outcome in findings["precisions"].items()],
-        **{title: lines for title, lines in findings.items() if title[0].isupper()},
+        **further_sections,
     }
     return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())
