@@ -13,7 +13,7 @@ from ..operations import Operations
 from . import attention, gemm, quantizers
 from .answers import Check, Use, diagnose
 
-__all__ = ["Check", "KernelFault", "Use", "attention_check", "checks_of", "fault_of", "require"]
+_ASKERS = {"attention": attention} | {kernel: asker for asker in (gemm, quantizers) for kernel in asker.RUNNERS}
 
 
 class KernelFault(RuntimeError):
@@ -44,7 +44,8 @@ def fault_of(ops: Operations, device: torch.device, check: Check) -> str | None:
     """None if the kernel passes."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{check} has yet to be checked: run it once before capturing a CUDA graph")
-    asker = attention if check.kernel == "attention" else quantizers if "quantize" in check.kernel else gemm
+    if (asker := _ASKERS.get(check.kernel)) is None:  # not a fault, from which `auto` would go on to another path
+        raise ValueError(f"the self-check has no questions for the kernel {check.kernel!r}")
     try:
         with running_on(device), torch.device("cpu"):  # whatever the default device is
             fault = diagnose(asker.answers(ops, device, check))

@@ -18,23 +18,35 @@ TOLERANCE = 0.08  # the rotation rounds to bf16 twice; any two of the values dif
 VALUES = (7, -4, 2, 3, -7, 5, -2)  # seven, so that no power of two moves one onto its like
 
 
-def _decoded(ops: Operations, check: Check, x: Tensor, modulation: Tensor | None) -> list[Tensor]:
-    """Each of its results that stands for the rows."""
-    if check.kernel == "rotate_quantize":
-        codes, scale = (part.cpu() for part in ops.rotate_quantize(x, modulation, 0.0, check.file_order))
-        return [(codes if check.file_order else transpose_groups(codes)) * scale[:, None]]
-    if check.kernel == "quantize_int4":
-        packed, scales, rotated = (part.cpu() for part in ops.quantize_int4(x, modulation, 0.0))
-        return [unpack_scaled(packed, scales) * (INT4_PEAK / 7), rotated]  # each group's 7 was clipped from there
-    if check.kernel == "quantize_fp8":
-        codes, scale = ops.quantize_fp8(x, modulation, 0.0)
-        return [codes.cpu().float() * scale.cpu()[:, None]]
-    codes, swizzled = (
-        x.new_empty(x.shape, dtype=FP8),
-        x.new_empty(math.prod(swizzled_shape(*x.shape)), dtype=torch.uint8),
-    )
+def _rotate_quantize(ops: Operations, check: Check, x: Tensor, modulation: Tensor | None) -> list[Tensor]:
+    codes, scale = (part.cpu() for part in ops.rotate_quantize(x, modulation, 0.0, check.file_order))
+    return [(codes if check.file_order else transpose_groups(codes)) * scale[:, None]]
+
+
+def _quantize_int4(ops: Operations, check: Check, x: Tensor, modulation: Tensor | None) -> list[Tensor]:
+    packed, scales, rotated = (part.cpu() for part in ops.quantize_int4(x, modulation, 0.0))
+    return [unpack_scaled(packed, scales) * (INT4_PEAK / 7), rotated]  # each group's 7 was clipped from there
+
+
+def _quantize_fp8(ops: Operations, check: Check, x: Tensor, modulation: Tensor | None) -> list[Tensor]:
+    codes, scale = ops.quantize_fp8(x, modulation, 0.0)
+    return [codes.cpu().float() * scale.cpu()[:, None]]
+
+
+def _quantize_mxfp8(ops: Operations, check: Check, x: Tensor, modulation: Tensor | None) -> list[Tensor]:
+    codes = x.new_empty(x.shape, dtype=FP8)
+    swizzled = x.new_empty(math.prod(swizzled_shape(*x.shape)), dtype=torch.uint8)
     ops.quantize_mxfp8_(x, modulation, 0.0, codes, swizzled)
     return [widen(codes.cpu(), unswizzle(swizzled.cpu(), slice(0, ROWS), check.width // BLOCK))]
+
+
+# Each runs its kernel, and decodes every result that stands for the rows.
+RUNNERS = {
+    "rotate_quantize": _rotate_quantize,
+    "quantize_int4": _quantize_int4,
+    "quantize_fp8": _quantize_fp8,
+    "quantize_mxfp8": _quantize_mxfp8,
+}
 
 
 def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]:
@@ -50,7 +62,7 @@ def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]
     else:
         sizes = 4.0 ** torch.arange(ROWS)[:, None]
         x, modulation = row * sizes, None
-    results = _decoded(ops, check, x.to(device, check.dtype), modulation)
+    results = RUNNERS[check.kernel](ops, check, x.to(device, check.dtype), modulation)
     return [
         Answer(f"rows of {', '.join(map(str, VALUES))}", found.float(), values * sizes, {}, tolerance=TOLERANCE)
         for found in results

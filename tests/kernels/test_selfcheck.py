@@ -115,6 +115,13 @@ def test_a_fault_of_a_quantizer_is_caught(change):
     assert "512 wide) failed" in fault_with("quantize_int4", "quantize_int4", lambda sound, *x: change(*sound(*x)))
 
 
+@pytest.mark.parametrize("kernel", ["quantize_nvfp4", "nvfp4_gemm", "expand_int6"])
+def test_a_kernel_without_questions_gets_no_verdict(kernel):
+    (check,) = checks_of([kernel], torch.bfloat16, [Use(Epilogue.STORE, 256)])
+    with pytest.raises(ValueError, match=f"no questions for the kernel '{kernel}'"):
+        fault_of(SOUND, DEVICE, check)
+
+
 def reordered(run):
     return replace(run, values=run.values.view(torch.uint8).roll(2 * run.values.itemsize, 3).view(run.values.dtype))
 
