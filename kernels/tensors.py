@@ -34,9 +34,6 @@ class Tensors:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self)
 
-    def to(self: Same, device: torch.device) -> Same:
-        return self.map(lambda tensor: tensor.to(device))
-
 
 def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % 256
@@ -57,9 +54,6 @@ def unpacked(outline: Same, buffer: Tensor) -> Same:
     return outline.map(lambda tensor: next(pieces)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
 
 
-def pack_into(buffer: Tensor, record: Same) -> Same:
-    """Returns the copy."""
-    copy = unpacked(record, buffer)
-    for target, source in zip(copy, record, strict=True):
+def pack_into(buffer: Tensor, record: Tensors) -> None:
+    for target, source in zip(unpacked(record, buffer), record, strict=True):
         target.copy_(source)
-    return copy

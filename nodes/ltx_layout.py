@@ -41,7 +41,8 @@ class QuickDiTLayout(QuantizedLayout):
     def quantize(cls, tensor: Tensor, before: Quantized, stochastic_rounding: int | None = 0, **_: Any) -> tuple:
         """The host calls it with a LoRA merged in, and a seed for the layer."""
         with running_on(tensor.device):
-            weight = before.to(tensor.device).edited(tensor, seeded(tensor.device, str(stochastic_rounding)))
+            before = before.map(lambda part: part.to(tensor.device))
+            weight = before.edited(tensor, seeded(tensor.device, str(stochastic_rounding)))
             return cls.pack(weight, tuple(tensor.shape), tensor.dtype, tensor.device)
 
     @classmethod
