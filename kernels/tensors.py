@@ -50,7 +50,8 @@ def packed_bytes(record: Tensors) -> int:
 
 def unpacked(outline: Same, buffer: Tensor) -> Same:
     """A record of views into uint8 `buffer`, which one copy can move."""
-    pieces = iter(buffer[: packed_bytes(outline)].split([_aligned(tensor.nbytes) for tensor in outline]))
+    sizes = [_aligned(tensor.nbytes) for tensor in outline]
+    pieces = iter(buffer[: sum(sizes)].split(sizes))
     return outline.map(lambda tensor: next(pieces)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
 
 
