@@ -13,7 +13,7 @@ from ..hadamard import convrot
 from ..nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, pack
 from ..operations import Operations
 from ..rounding import SMALLEST_PEAK
-from .int8 import RotatedInt8
+from .int8 import Int8Linear, RotatedInt8
 from .linear import Linear, Rows
 from .quantized import QuantizedByRows, is_near, noise_like, row_panels
 
@@ -32,7 +32,7 @@ class Int4Linear(Linear):
 
     def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Tensor | None = None) -> None:
         codes = ops.expand_int4(self.packed, self.steps, self.codebooks)
-        ops.int8_gemm(*ops.rotate_quantize(*rows, True), codes, self.scale, out, self.epilogue, vector)
+        Int8Linear(self.epilogue, codes, self.scale, file_order=True).apply(ops, rows, out, vector)
 
 
 def _nearest_codes(groups: Tensor, steps: Tensor, codebook: Tensor) -> Tensor:
