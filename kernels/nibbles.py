@@ -14,9 +14,10 @@ def pack(codes: Tensor) -> Tensor:
     return nibbles[:, 0::2] | nibbles[:, 1::2] << 4
 
 
-def unpack(packed: Tensor) -> Tensor:
-    """-> uint8 [N, K], from 0 to 15."""
-    return torch.stack([packed & 15, packed >> 4], 2).flatten(1)
+def unpack(packed: Tensor, bits: int = 4) -> Tensor:
+    """Bytes [N, B] -> uint8 [N, B * 8 / bits], the lowest bits of each byte first."""
+    packed, mask = packed.view(torch.uint8), (1 << bits) - 1
+    return torch.stack([packed >> shift & mask for shift in range(0, 8, bits)], 2).flatten(1)
 
 
 def unpack_scaled(packed: Tensor, scales: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from ...kernels.formats import RotatedInt8
 from ...kernels.fp8.exponents import swizzled_shape, unswizzle
 from ...kernels.fp8.twin import widen
 from ...kernels.hadamard import GROUP, convrot
+from ...kernels.nibbles import unpack
 
 FLOATS = ("BF16", "F16", "F32", "F64")
 FP8 = ("F8_E4M3", "F8_E5M2")
@@ -43,12 +44,6 @@ def _row_scale(n: int) -> Part:
 
 def scale_of(parts: Parts, name: str, rows: slice) -> Tensor:
     return parts[name].float().flatten().expand(len(parts["weight"]))[rows]
-
-
-def _fields(packed: Tensor, bits: int) -> Tensor:
-    """Bytes [N, B] -> int32 [N, B * 8 / bits], the lowest bits of each byte first."""
-    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)
-    return (packed.view(torch.uint8)[..., None] >> shifts & (1 << bits) - 1).flatten(1).int()
 
 
 def rotation_group(options: Options) -> int:
@@ -114,7 +109,7 @@ def _nvfp4_parts(n: int, k: int, options: Options) -> dict[str, Part]:
 
 
 def _decode_nvfp4(parts: Parts, rows: slice, options: Options) -> Tensor:
-    codes = _fields(parts["weight"][rows], 4).unflatten(1, (-1, 2)).flip(2).flatten(1)  # the even column is high
+    codes = unpack(parts["weight"][rows]).unflatten(1, (-1, 2)).flip(2).flatten(1).int()  # the even column is high
     blocks = torch.tensor([*E2M1, *(-level for level in E2M1)], device=codes.device)[codes].unflatten(1, (-1, 16))
     scales = unswizzle(parts["weight_scale"], rows, blocks.shape[1])[..., None].view(torch.float8_e4m3fn).float()
     values = (blocks * (scales * parts["weight_scale_2"].float().flatten())).flatten(1)
@@ -141,9 +136,9 @@ def _grouped(bits: int) -> Format:
     def decode(parts: Parts, rows: slice, options: Options) -> Tensor | RotatedInt8:
         packed, relative = parts["weight"][rows], parts["weight_s_rel"][rows]
         nibbles = packed.shape[1] * 4 // bits
-        codes = _fields(packed[:, :nibbles], 4)
+        codes = unpack(packed[:, :nibbles]).int()
         if bits > 4:  # the top bits follow in a plane of their own
-            codes |= _fields(packed[:, nibbles:], bits - 4) << 4
+            codes |= unpack(packed[:, nibbles:], bits - 4) << 4
         levels = parts["weight_codebook"].float()[codes] if "weight_codebook" in parts else codes - (1 << bits - 1)
         relative = relative.view(torch.float8_e4m3fn) if relative.dtype == torch.uint8 else relative
         grid = (levels.unflatten(1, (relative.shape[1], -1)) * relative.float()[..., None]).round().clamp(-127, 127)
@@ -162,7 +157,7 @@ def _w4a4_parts(n: int, k: int, options: Options) -> dict[str, Part]:
 
 
 def _decode_w4a4(parts: Parts, rows: slice, options: Options) -> Tensor | RotatedInt8:
-    signed = (_fields(parts["weight"][rows], 4) ^ 8) - 8
+    signed = (unpack(parts["weight"][rows]).int() ^ 8) - 8
     return _rotated(signed, scale_of(parts, "weight_scale", rows), options)
 
 
