@@ -46,11 +46,11 @@ class LayerReader:
         weights = [self.floats(layer, torch.float32) for layer in layers]
         weight, dither = weights[0] if len(layers) == 1 else torch.cat(weights), seeded(self._device, layers[0])
         del weights
-        if is_held:
+        if is_held and kind.edited is not Quantized.edited:  # the default has no use for the old codes
             return self._unedited(precision, layers).edited(weight, dither)
         # Most quantized formats sit on INT8's grid, where rounding to nearest would erase a small edit.
         is_on_grid = precision == "int8" and any(map(self._checkpoint.options, self._sources[layers[0]]))
-        return kind.quantize(weight, dither if is_on_grid else None)
+        return kind.quantize(weight, dither if is_held or is_on_grid else None)
 
     def _unedited(self, precision: str, layers: Sequence[str]) -> Quantized:
         kind, panels = FORMAT_OF_PRECISION[precision], (p for layer in layers for p in self._panels(layer, precision))
