@@ -1,6 +1,7 @@
 """Our kernels as single layers, for a model whose module and weights stay the host's."""
 
 from collections.abc import Callable
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from ..kernels.formats import Quantized
 from ..kernels.gemm import Epilogue
 from ..kernels.gpu import Tuning, running_on
 from ..kernels.hadamard import GROUP, convrot_factor, sylvester
-from ..kernels.operations import launch_problem, operations_for
+from ..kernels.operations import Operations, launch_problem, operations_for
 from ..kernels.selfcheck import Use, checks_of, require
 
 PANEL_ROWS = 16384  # of an MLP at a time. LTX's hidden rows are then 512 MiB, where a 3K clip's would be 5.4 GiB
@@ -32,13 +33,20 @@ def use_of(n: int, k: int, has_bias: bool, tuning: Tuning) -> Use:
     return Use(Epilogue.BIASED if has_bias else Epilogue.STORE, k, file_order=True, ragged=n % tuning.gemm.columns > 0)
 
 
+@cache
+def _require_kernels(
+    kind: type[Quantized], ops: Operations, device: torch.device, dtype: torch.dtype, use: Use
+) -> None:
+    for check in checks_of(kind.kernels(ops.tuning), dtype, [use]):
+        require(ops, device, check)
+
+
 def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
     """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
     out = x.new_empty(*x.shape[:-1], n := len(next(iter(weight))))
     if x.numel():
         use = use_of(n, x.shape[-1], bias is not None, (ops := operations_for(x.device)).tuning)
-        for check in checks_of(weight.kernels(ops.tuning), x.dtype, [use]):
-            require(ops, x.device, check)
+        _require_kernels(type(weight), ops, x.device, x.dtype, use)
         with running_on(x.device):
             weight.multiply(ops, x.reshape(-1, x.shape[-1]).contiguous(), out.view(-1, n), bias)
     return out
