@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -26,7 +27,7 @@ class Prompt:
     slots: tuple[int, ...]
     target: Size
 
-    @property
+    @cached_property
     def tokens(self) -> int:
         """Of its prefix."""
         return int(self.mask.sum()) + sum(reference.shape[1:].numel() for reference in self.references)
