@@ -45,7 +45,6 @@ def cache_device(transformer_options: dict[str, Any], attention: str) -> str:
 class HostCache(PrefixCache):
     def __init__(self, denoiser: Denoiser) -> None:
         super().__init__(denoiser, cache_budget())
-        self.device_option = "auto"
         _caches.add(self)
 
     def end_job(self) -> None:
@@ -53,20 +52,20 @@ class HostCache(PrefixCache):
         if available_ram() < 0:
             self.drop_idle()
 
-    def _room(self, prompt: Prompt, attention: str) -> float:
+    def _room(self, prompt: Prompt, attention: str, device_option: str) -> float:
         host, denoiser = comfy.model_management, self._denoiser
-        if self.device_option == "cpu" or host.vram_state == host.VRAMState.NO_VRAM:
+        if device_option == "cpu" or host.vram_state == host.VRAMState.NO_VRAM:
             return -math.inf
         working = denoiser.working_bytes(max(prompt.tokens, math.prod(prompt.target)), attention)
         return (
             host.get_free_memory(denoiser.device) - host.extra_reserved_memory() - working - denoiser.weights.slot_bytes
         )
 
-    def prefix_within_ram(self, prompt: Prompt, attending: Attending) -> RowPrefix | None:
+    def prefix_within_ram(self, prompt: Prompt, attending: Attending, device_option: str) -> RowPrefix | None:
         """None if VRAM and RAM together could not hold it."""
 
         def room() -> float:
-            return self._room(prompt, attending.kind)
+            return self._room(prompt, attending.kind, device_option)
 
         def fits(nbytes: int) -> bool:
             return nbytes <= max(room(), 0) + max(available_ram(), 0)

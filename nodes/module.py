@@ -78,20 +78,21 @@ class DenoiserModule(nn.Module):
         if has_hooks(options):
             self._tell_of_prefix("computed on every step, since model patches see all of the sequence", show)
             return HookedSequence(denoiser, prompts, timestep, attention, x, options).velocity(x, _on_block).to(x)
-        self.cache.device_option = cache_device(options, attendings[0].kind)
+        device_option = cache_device(options, attendings[0].kind)
         if (sigma := timestep[0].item()) != self._last_sigma:
             self.cache.next_step()
             self._last_sigma = sigma
-        return torch.stack([self._step(*row) for row in zip(prompts, x, timestep, attendings, strict=True)]).to(x)
+        rows = zip(prompts, x, timestep, attendings, strict=True)
+        return torch.stack([self._step(*row, device_option) for row in rows]).to(x)
 
-    def _step(self, prompt: Prompt, latent: Tensor, sigma: Tensor, attending: Attending) -> Tensor:
+    def _step(self, prompt: Prompt, latent: Tensor, sigma: Tensor, attending: Attending, device_option: str) -> Tensor:
         denoiser, cache = self._denoiser, self.cache
-        if cache.device_option == "off":
+        if device_option == "off":
             self._tell_of_prefix("computed on every step, as the Cache node asks")
-        elif (prefix := cache.prefix_within_ram(prompt, attending)) is None:
+        elif (prefix := cache.prefix_within_ram(prompt, attending, device_option)) is None:
             self._tell_of_prefix("computed on every step, since VRAM and RAM together cannot hold it", warn)
         else:
-            for notice in prefix.runs.notices(streams_by_choice=cache.device_option == "cpu"):
+            for notice in prefix.runs.notices(streams_by_choice=device_option == "cpu"):
                 warn(notice)
             made = f"{cache.prefills} computed" if cache.prefills else "all found in the cache"
             self._tell_of_prefix(f"{made}; {prefix.runs.streamed_bytes / GIB:.2f} GiB of the last streamed from RAM")
