@@ -1,6 +1,7 @@
 """Gives other nodes' model patches and attention overrides what stock's module gives them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import comfy.ldm.modules.attention
@@ -77,9 +78,12 @@ class HookedSequence(WholeSequence):
         )
         self._latents, self._options = latents.to(denoiser.device, denoiser.dtype), options
         self._patches = options.get("patches", {})
-        self._vec = torch.stack(self.times)
+
+    @cached_property
+    def _for_replacements(self) -> dict[str, Any]:
         stacked = [torch.stack(rows)[:, None] for rows in zip(*self.modulations, strict=True)]
-        self._mod = (*((rows[-1:], rows[:-1]) for rows in stacked), torch.zeros_like(stacked[0][:1]))
+        mod = (*((rows[-1:], rows[:-1]) for rows in stacked), torch.zeros_like(stacked[0][:1]))
+        return {"vec": torch.stack(self.times), "mod": mod, "prefix_len": self.prefix_length}
 
     def _sequence_of(self, returned: dict[str, Tensor], hook: str) -> Tensor:
         if returned["img"].shape != self._shape:
@@ -117,14 +121,8 @@ class HookedSequence(WholeSequence):
         self._options["block_index"] = index
         shared = {"transformer_options": self._options}
         if replacement := self._options.get("patches_replace", {}).get("dit", {}).get(("single_block", index)):
-            args = {
-                "vec": self._vec,
-                "pe": self._pe,
-                "mod": self._mod,
-                "attn_fn": attn_fn,
-                "prefix_len": self.prefix_length,
-            }
-            x = self._sequence_of(replacement({"img": x} | args | shared, {"original_block": original_block}), "block")
+            args = {"img": x, "pe": self._pe, "attn_fn": attn_fn} | self._for_replacements | shared
+            x = self._sequence_of(replacement(args, {"original_block": original_block}), "block")
         else:
             x = block(x, rope)
         for patch in self._patches.get("single_block", []):
