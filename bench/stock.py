@@ -16,7 +16,7 @@ from torch import Tensor
 from ..engine.qwen_image21.block import Attention, Modulation
 from ..engine.qwen_image21.config import EPS, HEAD_DIM, Config
 from ..engine.qwen_image21.ends import LAYER_OF_FIELD, Ends
-from ..engine.qwen_image21.layout import Segment, Size, lay_out, rope_table
+from ..engine.qwen_image21.layout import Segment, Size, as_matrices, lay_out, rope_table
 from ..kernels.operations import launch_problem
 
 
@@ -45,8 +45,7 @@ def require_both_sides_kernels(device: torch.device) -> None:
 
 
 def _rotations(positions: Tensor, device: torch.device) -> Tensor:
-    cos, sin = rope_table(positions, device).unbind(-1)
-    return torch.stack([cos, -sin, sin, cos], -1).view(1, len(positions), 1, -1, 2, 2)
+    return as_matrices(rope_table(positions, device)[None])
 
 
 def _attend(attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, **options: object) -> Tensor:

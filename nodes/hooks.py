@@ -11,6 +11,7 @@ from torch import Tensor
 from ..engine.qwen_image21.attention import Attending
 from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.inputs import Prompt
+from ..engine.qwen_image21.layout import as_matrices
 from ..engine.qwen_image21.uncached import Block, WholeSequence
 from .attention_override import SLOT
 from .refusals import refuse
@@ -55,12 +56,6 @@ def attending_for(options: Options, attention: str, row: int, batch: int) -> Att
     return Attending("exact", sdpa, override)
 
 
-def _as_matrices(rope: Tensor) -> Tensor:
-    """[B, N, D / 2, 2] -> stock's `pe`, [B, N, 1, D / 2, 2, 2]."""
-    cos, sin = rope.unbind(-1)
-    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))[:, :, None]
-
-
 class HookedSequence(WholeSequence):
     def __init__(
         self,
@@ -92,12 +87,12 @@ class HookedSequence(WholeSequence):
 
     def _rope_of(self, pe: Tensor) -> Tensor:
         rope = pe[:, :, 0, :, :, 0].float().contiguous() if pe.shape[1:] == self._pe.shape[1:] else None
-        if rope is None or not torch.equal(_as_matrices(rope), pe.float()):
+        if rope is None or not torch.equal(as_matrices(rope), pe.float()):
             refuse("position embeddings that are not one rotation for each token and pair of channels")
         return rope
 
     def after_input(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
-        self._shape, self._pe = x.shape, _as_matrices(rope)
+        self._shape, self._pe = x.shape, as_matrices(rope)
         for patch in self._patches.get("post_input", []):
             returned = patch({"img": x, "pe": self._pe, "transformer_options": self._options})
             x, pe = self._sequence_of(returned, "post_input"), returned.get("pe", self._pe)

@@ -49,3 +49,9 @@ def rope_table(positions: Tensor, device: torch.device) -> Tensor:
     frequencies = [(THETA ** -(torch.arange(0, n, 2, dtype=torch.float64) / n)).float().to(device) for n in AXES]
     angles = torch.cat([positions[:, axis, None] * frequency for axis, frequency in enumerate(frequencies)], dim=1)
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+
+def as_matrices(rope: Tensor) -> Tensor:
+    """[B, N, D / 2, 2] -> stock's `pe`, [B, N, 1, D / 2, 2, 2]."""
+    cos, sin = rope.unbind(-1)
+    return torch.stack([cos, -sin, sin, cos], -1).unflatten(-1, (2, 2))[:, :, None]
