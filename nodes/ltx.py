@@ -93,7 +93,7 @@ def open_ltx(files: ModelFiles, precision: str, attention: str, **host_options: 
         path = proven_path(choices, own, ops, device, dtype, uses)
         for notice in path.notices:
             warn(notice)
-        to_read = ltx_file.layers_to_read(checkpoint, shapes, path.precision, by_name=choices.precision != "auto")
+        to_read = ltx_file.layers_to_read(checkpoint, shapes, own, path.precision, by_name=choices.precision != "auto")
         kept = {checkpoint.own_precision(layer) for layer in shapes.keys() - to_read.keys()}
         tensors, metadata, ours = ltx_file.host_tensors(checkpoint, to_read, path.precision)
     patcher = comfy.sd.load_diffusion_model_state_dict(tensors, metadata=metadata, **host_options)

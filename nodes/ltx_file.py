@@ -52,12 +52,11 @@ def files_precision(checkpoint: Checkpoint, shapes: Shapes) -> str | None:
     return counts.most_common(1)[0][0] if counts else None
 
 
-def layers_to_read(checkpoint: Checkpoint, shapes: Shapes, precision: str, by_name: bool) -> Shapes:
+def layers_to_read(checkpoint: Checkpoint, shapes: Shapes, own: str | None, precision: str, by_name: bool) -> Shapes:
     """A quantized file keeps its float layers and, unless a precision is named, those in its lesser formats.
 
     Layers in int4 are always read, since older hosts cannot read them.
     """
-    own = files_precision(checkpoint, shapes)
     if precision == "exact":
         return {layer: shape for layer, shape in shapes.items() if checkpoint.own_precision(layer) == "int4"}
     if not any(map(checkpoint.options, shapes)):
