@@ -13,6 +13,8 @@ from .files.checkpoint import Checkpoint
 Edit = Callable[[Tensor], Tensor]  # changes an fp32 weight, in place if it likes; equal edits must do the same
 Sources = Mapping[str, Mapping[str, tuple[int, ...]]]  # each layer's rows come from these stored layers, in order
 
+WHOLE_LAYER_WORKSPACE = 10  # bytes a value to quantize a layer whole, as int4-a4 does. The others need fewer
+
 
 def seeded(device: torch.device, name: str) -> torch.Generator:
     return torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(zlib.crc32(name.encode()))

@@ -15,7 +15,7 @@ from ..engine.files.formats import FORMATS
 from ..engine.files.native import WRITERS
 from ..engine.files.notices import format_notices
 from ..engine.host_layers import fits_kernels
-from ..engine.layers import LayerReader
+from ..engine.layers import WHOLE_LAYER_WORKSPACE, LayerReader
 from ..kernels.formats import Quantized, RotatedInt8
 from ..kernels.gpu import running_on
 from .ltx_layout import for_host
@@ -71,7 +71,7 @@ def layers_to_read(checkpoint: Checkpoint, shapes: Shapes, own: str | None, prec
 
 def _read(checkpoint: Checkpoint, shapes: Shapes, precision: str) -> Iterator[tuple[str, Quantized]]:
     device, progress = comfy.model_management.get_torch_device(), comfy.utils.ProgressBar(len(shapes))
-    comfy.model_management.free_memory(10 * max(n * k for n, k in shapes.values()), device)
+    comfy.model_management.free_memory(WHOLE_LAYER_WORKSPACE * max(n * k for n, k in shapes.values()), device)
     reader = LayerReader(checkpoint, {layer: {layer: shape} for layer, shape in shapes.items()}, {}, device)
     for layer in shapes:
         with running_on(device):

@@ -13,7 +13,7 @@ from ...kernels.operations import Operations
 from ..files.checkpoint import open_checkpoint
 from ..files.hashes import stamp_of
 from ..files.model_files import ModelFiles
-from ..layers import Edit, LayerReader
+from ..layers import WHOLE_LAYER_WORKSPACE, Edit, LayerReader
 from . import memory
 from .block import BlockWeights
 from .config import Config
@@ -37,7 +37,7 @@ class WeightSource:
     def workspace_bytes(self, edited: bool) -> int:
         """An upper estimate for building a part. An adapter's maths holds several fp32 copies of the largest layer."""
         largest = max(map(math.prod, self._config.fused().layer_shapes().values()))
-        return largest * (20 if edited else 10 if self._precision == "int4-a4" else 6)
+        return largest * (20 if edited else WHOLE_LAYER_WORKSPACE if self._precision == "int4-a4" else 6)
 
     def build(
         self, parts: Sequence[int], edits: Mapping[str, Edit], ops: Operations, device: torch.device
