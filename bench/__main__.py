@@ -29,20 +29,23 @@ ON_GPU = (
     *("cards", "small-cards", "start", "comfyui", "soak"),
 )
 ON_CPU = ("accuracy", "pictures", "cpu")
+RACE_STOCK = ("speed", "errors", "precisions")
+READ_INT8_FILE = ("small-cards", "soak", "start", "comfyui", "cpu")
 Tables = Iterator[tuple[str, list[Row]]]
 
 
 def _side_by_side(
     parts: Sequence[str], config: Config, device: torch.device, bf16_path: Path, int8_path: Path
 ) -> Tables:
-    """It leaves the plain weights in both files."""
+    """It leaves the plain weights in the bf16 file and, if a part reads that, in the INT8 file."""
+    races, writes_int8 = (any(part in parts for part in listed) for listed in (RACE_STOCK, READ_INT8_FILE))
     for weights in ["outlier"] * ("errors" in parts) + ["plain"]:
         bf16 = random_weights(config, weights == "outlier", device)
-        int8 = quantized_by_kitchen(bf16)
+        int8 = quantized_by_kitchen(bf16) if races or writes_int8 else {}
         write(bf16, bf16_path)
         if weights == "plain" and "ceilings" in parts:
             yield from shares_of_ceilings(config, bf16_path, WORKLOADS, device)
-        if {"speed", "errors", "precisions"} & set(parts):
+        if races:
             field = qwen.contenders(config, bf16, int8, bf16_path)
             if "errors" in parts:
                 yield f"error on {weights} weights", qwen.errors(config, field, bf16_path, device)
@@ -55,7 +58,7 @@ def _side_by_side(
             if weights == "plain" and "precisions" in parts:
                 yield "precisions", precisions.beside_stock(config, field[qwen.PEER], bf16_path, device)
             del field
-        if weights == "plain":
+        if weights == "plain" and writes_int8:
             write(int8, int8_path)
         del bf16, int8
     if device.type == "cuda":
