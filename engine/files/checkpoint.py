@@ -106,16 +106,18 @@ class Checkpoint:
         options, peaks = self.options(layer), list[Tensor]()
         native = READERS.get((options["format"], precision)) if self.holds(layer, precision) else None
         for rows in row_panels(shape, device):
-            if options and len(shape) == 2:
+            panel: Tensor | Quantized
+            if native:
+                panel = native(parts, rows, options)
+            elif options and len(shape) == 2:
                 panel = FORMATS[options["format"]].decode(parts, rows, options)
             else:
                 panel = parts["weight"][rows].float()
             if isinstance(panel, Tensor):
                 panel = panel[..., : shape[-1]]
-            peaks += torch.aminmax(
-                panel if isinstance(panel, Tensor) else panel.scale
-            )  # why kept codes are decoded too
-            yield native(parts, rows, options) if native else panel
+            for values in [panel] if isinstance(panel, Tensor) else panel.magnitudes():
+                peaks += torch.aminmax(values)
+            yield panel
         if not torch.stack(peaks).isfinite().all():
             raise self.error(f"{layer} holds NaN or infinity, so the file is damaged")
 

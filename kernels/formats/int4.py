@@ -95,6 +95,9 @@ class CodebookInt4(QuantizedByRows):
             packed.append(_dithered(rotated / scale[:, None], steps, codebooks, dither))
         return replace(self, packed=torch.cat(packed))
 
+    def magnitudes(self) -> list[Tensor]:
+        return [self.steps.view(FP8).float(), self.codebooks, self.scale]
+
     def dequantize(self) -> Tensor:
         return RotatedInt8(expand_int4(self.packed, self.steps, self.codebooks), self.scale).dequantize()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..fp8.exponents import BLOCK, swizzle, swizzled_shape
+from ..fp8.exponents import BLOCK, powers_of, swizzle, swizzled_shape
 from ..fp8.twin import FP8, under_exponents, widen
 from ..gemm import Epilogue, in_epilogue_order
 from ..gpu import Tuning
@@ -49,6 +49,10 @@ class BlockFp8(QuantizedByRows):
             steps = binades.clamp_min(2**-6) / 8
             values = (values / steps + noise_like(values, dither)).floor().mul(steps).clamp(-448, 448)
         return cls(values.flatten(1).to(FP8).view(torch.uint8), exponents)
+
+    def magnitudes(self) -> list[Tensor]:
+        peaks = (self.codes & 0x7F).unflatten(1, (-1, BLOCK)).amax(2)  # without its sign, NaN is the largest byte
+        return [peaks.view(FP8).float() * powers_of(self.exponents)]
 
     def dequantize(self) -> Tensor:
         return widen(self.codes.view(FP8), self.exponents)

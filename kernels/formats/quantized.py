@@ -55,6 +55,10 @@ class Quantized(Tensors, ABC):
         """For a weight that stays as it is between uses."""
         self.arrange(ops, Epilogue.STORE if bias is None else Epilogue.BIASED).apply(ops, Rows(x), out, bias)
 
+    def magnitudes(self) -> list[Tensor]:
+        """Far fewer numbers than `dequantize` gives, among which any NaN or infinity of the weight shows."""
+        return [part for part in self if part.is_floating_point()]
+
     @abstractmethod
     def dequantize(self) -> Tensor:
         """fp32 [N, K], with any rotation undone."""

@@ -135,3 +135,24 @@ def test_a_nan_in_a_scale_is_refused(case, weights, saved):
     scale.view(-1).view(torch.uint8)[: scale.itemsize] = 255
     with pytest.raises(ValueError, match=f"{layer} holds NaN"):
         load(saved(weights | tensors))
+
+
+@pytest.mark.parametrize(
+    "case, damage",
+    [
+        ("mxfp8", {"weight": [0xFF]}),
+        ("mxfp8", {"weight": [0x7F]}),
+        ("mxfp8", {"weight": [0xFE], "weight_scale": [250]}),  # -448 * 2^123 overflows
+        ("w4a8", {"weight_codebook": [0xFF] * 4}),
+        ("w4a8", {"weight_s_channel": [0xFF] * 4}),
+    ],
+)
+def test_damage_is_found_in_codes_that_are_kept_as_they_are(case, damage, saved):
+    tensors, _ = written_by_kitchen(case, "a", torch.randn(32, 256))
+    for part, first_bytes in damage.items():
+        tensors[f"a.{part}"].view(-1).view(torch.uint8)[: len(first_bytes)] = torch.tensor(first_bytes)
+    with open_checkpoint(find_files(saved(tensors))) as checkpoint:
+        assert checkpoint.holds("a", OWN[case][0])
+        for precision in (OWN[case][0], "exact"):
+            with pytest.raises(ValueError, match="a holds NaN"):
+                list(checkpoint.rows("a", (32, 256), DEVICE, precision))
