@@ -23,7 +23,7 @@ from .qwen_image21.denoiser import Denoiser
 from .qwen_image21.memory import SLACK
 from .qwen_image21.weights import WeightSource
 
-DTYPES = (torch.bfloat16, torch.float32)
+COMPUTE_DTYPES = (torch.bfloat16, torch.float32)
 
 
 def load(
@@ -71,7 +71,7 @@ def open_denoiser(
     `ops` runs another generation's path in place of the device's own.
     """
     choices, device = parse_choices(precision, attention), resolve_device(device)
-    if (dtype := dtype or default_dtype(device)) not in DTYPES:
+    if (dtype := dtype or default_dtype(device)) not in COMPUTE_DTYPES:
         raise ValueError(f"dtype must be torch.bfloat16 or torch.float32, not {dtype}: activations overflow float16")
 
     with open_checkpoint(files) as checkpoint:

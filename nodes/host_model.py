@@ -15,7 +15,7 @@ import comfy.supported_models_base
 import torch
 
 from ..demo import codec, is_demo
-from ..engine.loading import DTYPES
+from ..engine.loading import COMPUTE_DTYPES
 from ..engine.memory.streaming import SLOTS
 from ..engine.qwen_image21.config import HEAD_DIM, SHIFT, Config
 from ..engine.qwen_image21.denoiser import Denoiser
@@ -52,10 +52,10 @@ def latent_format_for(config: Config) -> Any:
 
 
 def compute_dtype(device: torch.device) -> torch.dtype:
-    dtype = comfy.model_management.unet_dtype(device, supported_dtypes=list(DTYPES))
-    if dtype not in DTYPES:
+    dtype = comfy.model_management.unet_dtype(device, supported_dtypes=list(COMPUTE_DTYPES))
+    if dtype not in COMPUTE_DTYPES:
         warn(f"QuickDiT computes in bfloat16, not in the {dtype} that ComfyUI was started with.")
-    return dtype if dtype in DTYPES else torch.bfloat16
+    return dtype if dtype in COMPUTE_DTYPES else torch.bfloat16
 
 
 def _host_config(denoiser: Denoiser) -> Any:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import ModelFiles
 from ..engine.host_layers import fits_kernels, in_row_panels, quantized_linear, use_of
-from ..engine.loading import DTYPES, warn_of_slow_operations
+from ..engine.loading import COMPUTE_DTYPES, warn_of_slow_operations
 from ..engine.log import logger, some
 from ..engine.paths import parse_choices, proven_path
 from ..kernels.operations import operations_for
@@ -85,7 +85,7 @@ def put_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
 
 def open_ltx(files: ModelFiles, precision: str, attention: str, **host_options: Any) -> Any:
     choices, device = parse_choices(precision, attention), comfy.model_management.get_torch_device()
-    dtype = comfy.model_management.unet_manual_cast(None, device, list(DTYPES))  # as the host picks for it
+    dtype = comfy.model_management.unet_manual_cast(None, device, list(COMPUTE_DTYPES))  # as the host picks for it
     with open_checkpoint(files) as checkpoint:
         shapes = ltx_file.readable_linears(checkpoint)
         own, ops = ltx_file.files_precision(checkpoint, shapes), operations_for(device)
