@@ -1,6 +1,8 @@
 import argparse
 from collections.abc import Callable
 
+from ..engine.paths import ATTENTIONS, PRECISIONS
+
 
 def integer(low: int, high: int) -> Callable[[str], int]:
     def integer(text: str) -> int:
@@ -9,3 +11,8 @@ def integer(low: int, high: int) -> Callable[[str], int]:
         return int(text)
 
     return integer
+
+
+def add_precision_and_attention(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
+    parser.add_argument("--attention", type=str.lower, choices=ATTENTIONS, default="auto")

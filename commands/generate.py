@@ -14,8 +14,7 @@ from ..demo import MODEL_PATH, PICTURE_SIDE, prompts
 from ..demo.sampling import draw
 from ..engine.files.model_files import typed_path
 from ..engine.loading import load
-from ..engine.paths import ATTENTIONS, PRECISIONS
-from .arguments import integer
+from .arguments import add_precision_and_attention, integer
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -25,8 +24,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reference", type=typed_path, help="a picture to edit; it is cropped and scaled to fit")
     parser.add_argument("--seed", type=integer(0, 2**64 - 1), default=0, help="default: %(default)s")
     parser.add_argument("--steps", type=integer(1, 1000), default=25, help="default: %(default)s")
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
-    parser.add_argument("--attention", type=str.lower, choices=ATTENTIONS, default="auto")
+    add_precision_and_attention(parser)
 
 
 def _read_picture(path: Path) -> torch.Tensor:

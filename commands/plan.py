@@ -10,14 +10,14 @@ import torch
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files, typed_path
 from ..engine.log import logger
-from ..engine.paths import ATTENTIONS, PRECISIONS, parse_choices, planned_path
+from ..engine.paths import parse_choices, planned_path
 from ..engine.qwen_image21 import memory
 from ..engine.qwen_image21.config import Config, files_precision, read_config
 from ..engine.qwen_image21.inputs import MAX_REFERENCES
 from ..kernels import attention_workspace
 from ..kernels.attention.workspace import HEAD_DIMS, LONGEST
 from ..kernels.gpu import OLDEST_GENERATION, tuning_for
-from .arguments import integer
+from .arguments import add_precision_and_attention, integer
 
 PIXELS_A_TOKEN = 16
 
@@ -50,8 +50,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     model.add_argument("--references", type=integer(0, MAX_REFERENCES), default=0)
     model.add_argument("--reference-size", type=_tokens, help="default: the picture's")
     model.add_argument("--text-tokens", type=integer(0, LONGEST), default=256, help="default: %(default)s")
-    model.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
-    model.add_argument("--attention", type=str.lower, choices=ATTENTIONS, default="auto")
+    add_precision_and_attention(model)
     model.set_defaults(plan=_model)
     for kind in (attention, model):
         kind.add_argument("--gpu", type=_generation, default=90, help="compute capability, such as 8.6 (default: 9.0)")
