@@ -11,7 +11,6 @@ from torch import Tensor
 from ..kernels.formats import CodebookInt4
 from .files.checkpoint import CPU, Checkpoint, open_checkpoint
 from .files.formats import FLOATS
-from .files.hashes import stamp_of
 from .files.model_files import ModelFiles
 from .files.native import MARKER_BYTES, WRITERS
 from .files.pins import check_pin
@@ -33,7 +32,7 @@ def convert(
         raise ValueError(f"{path} must end in .safetensors")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the folder {path.parent} does not exist")
-    stamps = [stamp_of(source) for source in files.weights]
+    stamps = files.stamps()
     with open_checkpoint(files) as checkpoint, sole_writer(path):
         if os.path.lexists(path):
             raise FileExistsError(f"{path} exists, and QuickDiT never overwrites a file")
@@ -54,7 +53,7 @@ def convert(
                     file.write(data)
                     digest.update(data)
                     on_progress(file.tell() - len(header), total)
-            if stamps != [stamp_of(source) for source in files.weights]:
+            if stamps != files.stamps():
                 raise ValueError(f"{files.name} changed while it was being converted")
             publish(partial, path, digest.hexdigest())
         finally:

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .hashes import Stamp, stamp_of
+
 CONFIG = "config.json"
 LARGEST_JSON = 16 << 20
 MOST_SHARDS = 64
@@ -29,6 +31,10 @@ class ModelFiles(NamedTuple):
             if self.shard_index
             else self.weights
         )
+
+    def stamps(self) -> list[Stamp]:
+        """They differ once any of the weights' files has changed."""
+        return [stamp_of(path) for path in self.weights]
 
 
 def typed_path(text: str | os.PathLike[str]) -> Path:

@@ -11,7 +11,6 @@ from ...kernels.gemm import Epilogue
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
 from ..files.checkpoint import open_checkpoint
-from ..files.hashes import stamp_of
 from ..files.model_files import ModelFiles
 from ..layers import WHOLE_LAYER_WORKSPACE, Edit, LayerReader
 from . import memory
@@ -26,7 +25,7 @@ class WeightSource:
     def __init__(self, files: ModelFiles, config: Config, precision: str, dtype: torch.dtype, tuning: Tuning) -> None:
         self._tuning = tuning
         self._files, self._config, self._precision, self._dtype = files, config, precision, dtype
-        self._stamps = [stamp_of(path) for path in files.weights]
+        self._stamps = files.stamps()
 
     def part_of(self, layer: str) -> int:
         return memory.part_of(layer)
@@ -52,7 +51,7 @@ class WeightSource:
                 del built
 
     def _require_unchanged(self) -> None:
-        if [stamp_of(path) for path in self._files.weights] != self._stamps:
+        if self._files.stamps() != self._stamps:
             raise ValueError(f"{self._files.name} changed on disk after it was checked. Queue the job again")
 
     def _ends(self, reader: LayerReader) -> Ends:
