@@ -55,10 +55,9 @@ def check_pin(
         before += path.stat().st_size
     known = catalog.identify([digests[path.name] for path in files.weights])
     identity = Identity(combined(digests), known, _doubt(files, digests, known))
-    if expected in (None, identity.sha256):
+    if expected is None or expected == identity.sha256:
         return identity
 
-    assert expected is not None
     message = f"{files.name} is not the pinned file: its SHA-256 is {identity.sha256}, not {expected}."
     wanted = catalog.identify_pin(expected)
     if wanted:
