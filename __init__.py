@@ -1,5 +1,7 @@
 """QuickDiT: Qwen-Image-2.1 on fused quantized kernels, for ComfyUI."""
 
+__all__: list[str] = []
+
 WEB_DIRECTORY = "web"  # the editor reads each node's help from docs/<node id>.md in it
 
 

@@ -11,7 +11,7 @@ from PIL import Image
 from .commands import convert, doctor, download, generate, plan, verify
 from .kernels.selfcheck import KernelFault
 
-__all__ = ["main"]
+__all__: list[str] = []
 
 USERS_MISTAKES = (OSError, ValueError, FloatingPointError, KernelFault, Image.DecompressionBombError)
 

@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+
+from quickdit import engine, kernels
 
 tomllib = pytest.importorskip("tomllib")  # Python 3.11 and newer
 
@@ -37,14 +40,21 @@ def test_imports_go_one_way(layer):
 
 
 def test_only_the_promised_names_are_exported_and_the_manual_has_each():
-    from quickdit import engine, kernels
-
     mxfp8 = {"MXFP8Tensor", "ensure_mxfp8_scale_dtype", "mxfp8_gemm", "validate_mxfp8_tensor"}
     manual = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
     for package, promised in [(engine, {"load"}), (kernels, mxfp8 | {"attention_workspace", "quantized_attention"})]:
         reachable = {name for name, value in vars(package).items() if callable(value)}
         shown = ", ".join(re.findall(f"from {package.__name__} import (.*)", manual)).split(", ")
         assert set(package.__all__) == reachable == set(shown) == promised
+
+
+def test_nothing_else_is_public(checkpoint):
+    exporters = [path for layer in [*LAYERS, "bench"] for path in (ROOT / layer).rglob("*.py")] + [*ROOT.glob("*.py")]
+    exporters = [path for path in exporters if re.search(r"^__all__(?!.* = \[\]$)", path.read_text("utf-8"), re.M)]
+    assert set(exporters) == {ROOT / "engine" / "__init__.py", ROOT / "kernels" / "__init__.py"}
+    model = engine.load(checkpoint, "exact", device="cpu")
+    prefix = model.prefill(torch.ones(1, 2, 48), (2, 3))
+    assert [name for name in dir(model) + dir(prefix) if not name.startswith("_")] == ["prefill", "step"]
 
 
 def test_the_root_imports_nothing_heavy_and_the_engine_needs_no_triton(elsewhere, checkpoint):
