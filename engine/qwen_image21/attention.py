@@ -45,17 +45,28 @@ class Attending(NamedTuple):
         return self.kind, self.owner
 
 
+def _attend_in_8_bits(ops: Operations, prefix: KeyRun | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
+    target = ops.quantize_keys(k, v)
+    ops.attend(ops.quantize_queries(q, prefix, target), prefix, target, out)
+    return out
+
+
 def attend_within_prefix(
-    attending: Attending, segments: Sequence[Segment], block: int, q: Tensor, k: Tensor, v: Tensor
+    ops: Operations, attending: Attending, segments: Sequence[Segment], block: int, q: Tensor, k: Tensor, v: Tensor
 ) -> Tensor:
-    """Always unquantized: it runs once, and every step inherits its error."""
+    """A reference attends as the target does. Text is always unquantized: it is short, and needs a causal mask."""
     out, start = q.new_empty(q.shape), 0
     with sdpa_kernel(PREFILL_BACKENDS):
         for segment in segments:
-            end, causal = start + len(segment.positions), None
-            if segment.text is not None:
-                causal = q.new_ones(end - start, end, dtype=torch.bool).tril(start)
-            out[start:end], start = attending.sdpa(block, q[start:end], k[:end], v[:end], causal), end
+            end = start + len(segment.positions)
+            if segment.text is None and attending.kind == "8bit":
+                earlier = ops.quantize_keys(k[:start], v[:start]) if start else None
+                _attend_in_8_bits(ops, earlier, *(x[start:end] for x in (q, k, v, out)))
+                del earlier  # before the next reference's
+            else:
+                causal = None if segment.text is None else q.new_ones(end - start, end, dtype=torch.bool).tril(start)
+                out[start:end] = attending.sdpa(block, q[start:end], k[:end], v[:end], causal)
+            start = end
     return out
 
 
@@ -71,6 +82,4 @@ def attend_from_target(
         return attending.sdpa(block, q, torch.cat([prefix.keys, k]), torch.cat([prefix.values, v]), None)
     if attending.kind == "exact":
         return attending.sdpa(block, q, k, v, None)
-    target, out = ops.quantize_keys(k, v), q.new_empty(q.shape)
-    ops.attend(ops.quantize_queries(q, prefix, target), prefix, target, out)
-    return out
+    return _attend_in_8_bits(ops, prefix, q, k, v, q.new_empty(q.shape))

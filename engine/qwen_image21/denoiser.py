@@ -108,7 +108,7 @@ class Denoiser:
 
         def store_and_attend(block: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             keep(block, store_run(ops, attending, k, v))
-            return attend_within_prefix(attending, segments, block, q, k, v)
+            return attend_within_prefix(ops, attending, segments, block, q, k, v)
 
         with self.weights.in_turn(1) as blocks:
             for block, weights in enumerate(blocks):

@@ -52,7 +52,7 @@ class WholeSequence:
         run = store_run(ops, attending, *prefix[1:]) if self.prefix_length else None
         attended = attend_from_target(ops, attending, run, block, *target)
         del run
-        return torch.cat([attend_within_prefix(attending, self._segments, block, *prefix), attended])
+        return torch.cat([attend_within_prefix(ops, attending, self._segments, block, *prefix), attended])
 
     def _block(self, index: int, weights: BlockWeights, x: Tensor, rope: Tensor) -> Tensor:
         x, prefix = x.to(self._denoiser.dtype).contiguous(), self.prefix_length

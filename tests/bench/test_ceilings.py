@@ -67,8 +67,9 @@ def test_a_steps_work_is_counted_as_by_hand(denoiser, ticking_clock):
 def test_prefills_attention_is_counted_segment_by_segment(denoiser, ticking_clock):
     meter = ceilings.Meter(denoiser)
     meter.run(Job(EDIT, CONFIG, DEVICE).prefill)
-    pairs = 4 * 4 + 16 * 20 + 6 * 26 + 16 * 42 + 2 * 44  # text, a reference, text, a reference, text
-    assert work_of_each_kernel(meter)["exact attention"] == (4 * 5, 4 * 4 * pairs * 256)  # not in the last block
+    work = work_of_each_kernel(meter)  # of 4 blocks, since the last does not attend
+    assert work["exact attention"] == (4 * 3, 4 * 4 * (4 * 4 + 6 * 26 + 2 * 44) * 256)  # three texts
+    assert work["attend"] == (4 * 2, 4 * 4 * (16 * 20 + 16 * 42) * 256)  # and the references between them
 
 
 def test_the_timed_model_gives_the_same_bits(denoiser, ticking_clock):

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from quickdit.bench.workloads import relative_error
@@ -90,7 +91,8 @@ def test_the_block_gives_each_span_its_own_modulation(denoiser):
     ends, weights, x = denoiser.weights.fetch(0), denoiser.weights.fetch(1), randn(9, 256, dtype=denoiser.dtype)
     early, late = (ends.modulate(ends.embed_time(torch.tensor(sigma)))[0] for sigma in (0.0, 0.7))
     positions = torch.arange(9.0)[:, None].expand(-1, 3)
-    attend = partial(attend_within_prefix, Attending("exact"), [Segment(positions, text=torch.arange(9))], 0)
+    text = [Segment(positions, text=torch.arange(9))]
+    attend = partial(attend_within_prefix, denoiser.ops, Attending("exact"), text, 0)
     mixed, all_early = x.clone(), x.clone()
     run_block_(
         denoiser.ops, mixed, weights, [(slice(0, 4), early), (slice(4, 9), late)], rope_table(positions, DEVICE), attend
@@ -98,6 +100,23 @@ def test_the_block_gives_each_span_its_own_modulation(denoiser):
     run_block_(denoiser.ops, all_early, weights, [(slice(0, 9), early)], rope_table(positions, DEVICE), attend)
     assert torch.equal(mixed[:4], all_early[:4])
     assert relative_error(mixed[4:], all_early[4:]) > 0.1
+
+
+@pytest.mark.parametrize("lengths", [(0, 150, 0, 70, 3), (5, 150, 6, 129, 0)], ids=["reference first", "text first"])
+def test_in_8_bits_a_reference_sees_itself_and_all_before_it_and_text_stays_exact(denoiser, lengths):
+    """`lengths` alternate text and references."""
+    segments = [
+        Segment(torch.zeros(n, 3), reference=i // 2) if i % 2 else Segment(torch.zeros(n, 3), text=torch.arange(n))
+        for i, n in enumerate(lengths)
+        if n
+    ]
+    owner = torch.arange(5).repeat_interleave(torch.tensor(lengths)).to(DEVICE)
+    is_text, (q, k, v) = owner % 2 == 0, randn(3, len(owner), 2, 128)
+    sees = (owner[:, None] >= owner).tril() | (owner[:, None] == owner) & ~is_text
+    expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), sees).transpose(0, 1)
+    out = attend_within_prefix(denoiser.ops, Attending("8bit"), segments, 0, q, k, v)
+    assert relative_error(out[is_text], expected[is_text]) < 1e-5
+    assert 0.01 < relative_error(out[~is_text], expected[~is_text]) < 0.05
 
 
 def test_bf16_rounds_the_timestep_as_comfyui_does(checkpoint):
@@ -206,7 +225,8 @@ def test_masked_text_may_hold_anything(denoiser):
     "faulty_calls, message", [({1, 3}, "first in block 1, at attend"), ({1}, "not when repeated on the same inputs")]
 )
 def test_a_faulty_kernel_is_named_and_the_next_job_is_right(denoiser, faulty_calls, message):
-    expected, sound, calls = run(Model(denoiser), *job()), denoiser.ops, iter(range(99))
+    """The prefill attends once, as call -1."""
+    expected, sound, calls = run(Model(denoiser), *job()), denoiser.ops, iter(range(-1, 99))
 
     def attend(*operands):
         sound.attend(*operands)
