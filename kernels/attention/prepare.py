@@ -185,7 +185,7 @@ def quantize_keys(k: Tensor, v: Tensor, mask: Tensor | None = None, *, tuning: T
     sizes = {"counts_ptr": counts, "length": length, "row_heads": k.shape[-2], "T": tile, "D": head_dim}
     layout = {"k_strides": strides_of(k), "v_strides": strides_of(v), "order_ptr": order, "heads": heads, **sizes}
     grid = (heads * triton.cdiv(length, tile),)
-    tile_statistics_kernel[grid](k, v, statistics, **layout, num_warps=tile // 16)
+    tile_statistics_kernel[grid](k, v, statistics, **layout, num_warps=4)  # H100, 1024²: 50 µs, and 63 with 8
     run_statistics_kernel[(heads,)](statistics, run.key_mean, run.value_mean, run.value_scale, **sizes)
     quantize_keys_kernel[grid](k, v, sylvester(head_dim, k.device), *tensors, **layout, num_warps=8)
     return run
