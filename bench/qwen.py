@@ -91,7 +91,8 @@ def cold_starts(bf16_path: Path, int8_path: Path) -> list[Row]:
     with tempfile.TemporaryDirectory() as kernel_cache:
         for name, contender, path in cases:
             free = torch.cuda.mem_get_info()[0] / GIB
-            result = in_fresh_process("cold_start", contender, path, TRITON_CACHE_DIR=kernel_cache)
+            caches = ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH") if contender == "quickdit" else ()  # the second is NVRTC's
+            result = in_fresh_process("cold_start", contender, path, **dict.fromkeys(caches, kernel_cache))
             result["process_vram_gib"] = free - result.pop("free_vram_gib")  # with CUDA's context and libraries
             rows.append({"contender": name, **result})
     return rows

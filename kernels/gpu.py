@@ -46,6 +46,7 @@ class Tuning:
     fast_fp8: bool = False  # as fast as INT8
     block_scaled: bool = False  # the tensor cores apply MXFP8's exponents themselves
     descriptors: bool = False  # load tiles through the copy engine (TMA) instead of pointers
+    cuda_gemm: bool = False  # INT8 products run on `gemm/hopper.cu`. On an H100, Triton's loop takes a quarter longer
     int4_stages: int = 0  # of the INT4 GEMM's pipeline; none where INT4 is only emulated
 
     @property
@@ -71,6 +72,7 @@ TUNINGS = {
         long_fp8_gemm=replace(_HOPPER_GEMM, turns_a_sum=LONG_SUM // 128),  # a sixth slower, so not always
         fast_fp8=True,
         descriptors=True,
+        cuda_gemm=True,
     ),
     100: Tuning(replace(_GEMM, warps=8, stages=4), _FP8_ATTENTION, fast_fp8=True, block_scaled=True),
     120: Tuning(_GEMM, _FP8_ATTENTION, fast_fp8=True, block_scaled=True),

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 
-def _result(returned: tuple) -> Any:
+def checked(returned: tuple) -> Any:
     """cuda-python returns a status, then what the C function writes."""
     if status := returned[0]:
         kind = torch.OutOfMemoryError if "OUT_OF_MEMORY" in status.name else RuntimeError
@@ -19,19 +19,22 @@ def _result(returned: tuple) -> Any:
 def build(source: Path, definitions: Mapping[str, object], generation: int) -> tuple[bytes, str]:
     """The machine code and its PTX. It needs no GPU."""
     try:
-        from cuda.bindings import nvrtc  # here, since only one precision needs it
+        from cuda.bindings import nvrtc  # here, since most paths run without it
 
         nvrtc.nvrtcVersion()  # loads the library
     except (ImportError, RuntimeError) as error:
         wanted = f"cuda-bindings=={str(torch.version.cuda).split('.')[0]}.*"
         raise RuntimeError(f"NVRTC is out of reach: install `{wanted}`, which goes with this torch ({error})") from None
 
-    options = [f"--gpu-architecture=sm_{generation}", *(f"-D{name}={value}" for name, value in definitions.items())]
-    program = _result(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+    target = "90a" if generation == 90 else generation  # with the instructions that only Hopper has
+    options = [f"--gpu-architecture=sm_{target}", *(f"-D{name}={value}" for name, value in definitions.items())]
+    headers = sorted(source.parent.glob("*.cuh"))
+    included = [header.read_bytes() for header in headers], [header.name.encode() for header in headers]
+    program = checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), len(headers), *included))
 
     def output(kind: str) -> bytes:
-        buffer = bytes(_result(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
-        _result(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
+        buffer = bytes(checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+        checked(getattr(nvrtc, f"nvrtcGet{kind}")(program, buffer))
         return buffer
 
     try:
@@ -40,6 +43,10 @@ def build(source: Path, definitions: Mapping[str, object], generation: int) -> t
         return output("CUBIN"), output("PTX").decode()
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def pointer(x: torch.Tensor | None) -> ctypes.c_void_p:
+    return ctypes.c_void_p(None if x is None else x.data_ptr())
 
 
 class Kernel:
@@ -52,10 +59,10 @@ class Kernel:
         code, _ = build(source, definitions, 10 * major + minor)
         from cuda.bindings import driver
 
-        module = _result(driver.cuModuleLoadData(code))
-        self._function = _result(driver.cuModuleGetFunction(module, name.encode()))
+        module = checked(driver.cuModuleLoadData(code))
+        self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _result(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         self._driver, self._shared_bytes, self._device = driver, shared_bytes, device
 
     def launch(self, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
@@ -63,4 +70,4 @@ class Kernel:
         addresses = (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
         stream = self._driver.CUstream(torch.cuda.current_stream(self._device).cuda_stream)
         sizes = blocks, 1, 1, threads, 1, 1, self._shared_bytes
-        _result(self._driver.cuLaunchKernel(self._function, *sizes, stream, ctypes.addressof(addresses), 0))
+        checked(self._driver.cuLaunchKernel(self._function, *sizes, stream, ctypes.addressof(addresses), 0))

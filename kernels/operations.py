@@ -73,7 +73,7 @@ def fused(tuning: gpu.Tuning) -> Operations:
     from .attention import prepare
     from .expand import kernel as expand_kernel
     from .fp8 import kernel as fp8_kernel
-    from .gemm import block_scaled, int4
+    from .gemm import block_scaled, hopper, int4
     from .gemm import kernel as gemm_kernel
     from .quantize import kernel as quantize_kernel
     from .rope import kernel as rope_kernel
@@ -82,7 +82,7 @@ def fused(tuning: gpu.Tuning) -> Operations:
         name=FUSED,
         tuning=tuning,
         rotate_quantize=quantize_kernel.rotate_quantize,
-        int8_gemm=partial(gemm_kernel.row_scaled_gemm, tuning=tuning),
+        int8_gemm=hopper.int8_gemm if tuning.cuda_gemm else partial(gemm_kernel.row_scaled_gemm, tuning=tuning),
         quantize_fp8=fp8_kernel.quantize_fp8,
         fold_exponents=fp8_kernel.fold_exponents,
         fp8_gemm=partial(gemm_kernel.row_scaled_gemm, tuning=tuning),

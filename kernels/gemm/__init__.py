@@ -28,3 +28,10 @@ def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: 
     if not (a.is_contiguous() and b.is_contiguous() and out.stride(1) == 1):
         raise ValueError(f"a, b and out need dense rows: got strides {a.stride()}, {b.stride()}, {out.stride()}")
     return m, n, k
+
+
+def in_pairs(vector: Tensor | None, out: Tensor) -> Tensor | None:
+    """As the CUDA kernels read it: two values of out's type at a time."""
+    if vector is None or (vector.dtype == out.dtype and vector.is_contiguous() and not vector.storage_offset() % 2):
+        return vector
+    return vector.to(out.dtype, copy=True)

@@ -1,40 +1,18 @@
 // INT4 x INT4 with a scale for each 64 codes, plus a low-rank bf16 branch. `twin.int4_gemm` says what it computes.
-// `int4.py` defines OUT (the output's type) and STAGES. There are no headers, since users have no CUDA toolkit.
+// `int4.py` defines OUT (the output's type) and STAGES.
 //
 // A block of 8 warps makes 128 x 128 outputs. Each turn brings 128 bytes of every row to shared memory: 256 codes,
 // or, in the last turns, 64 of the branch's values. Both tensor-core instructions take 32 bytes of a row, laid out
 // alike, so both kinds of turn share one pipeline.
 
+#include "tiles.cuh"
+
 constexpr int TILE = 128, ROW_BYTES = 128, THREADS = 256, GROUPS = 4;
-constexpr int BAND = 16;  // row tiles that walk the weight together, so that it stays in L2
-enum Epilogue { STORE, SWIGLU, ADD_GATED, BIASED };
 
 struct Stage {
     uint4 a[TILE][ROW_BYTES / 16], b[TILE][ROW_BYTES / 16];  // chunk c of row r is at c ^ (r % 8): no bank conflicts
     float a_scales[TILE][GROUPS];
     signed char b_multiples[TILE][GROUPS];
-};
-
-// Two adjacent values of each type that the output may have.
-struct float32 {
-    float2 bits;
-    __device__ float2 get() const { return bits; }
-    __device__ void set(float x, float y) { bits = {x, y}; }
-};
-struct bfloat16 {
-    unsigned bits;
-    __device__ float2 get() const { return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000)}; }
-    __device__ void set(float x, float y) { asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(x), "f"(y)); }
-};
-struct float16 {
-    unsigned bits;
-    __device__ float2 get() const {
-        float2 pair;
-        asm("{.reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y;}"
-            : "=f"(pair.x), "=f"(pair.y) : "r"(bits));
-        return pair;
-    }
-    __device__ void set(float x, float y) { asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(x), "f"(y)); }
 };
 
 __device__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }

@@ -1,6 +1,6 @@
 """Launches `int4.cu`. Triton has no 4-bit integer type."""
 
-from ctypes import c_int, c_longlong, c_void_p
+from ctypes import c_int, c_longlong
 from functools import cache
 from pathlib import Path
 
@@ -9,20 +9,17 @@ from torch import Tensor
 
 from .. import nvrtc
 from ..gpu import Tuning
-from . import Epilogue, checked_sizes
+from . import Epilogue, checked_sizes, in_pairs
 
 SOURCE = Path(__file__).with_suffix(".cu")
 TILE, ROW_BYTES, THREADS = 128, 128, 256
 STAGE_BYTES = TILE * (2 * ROW_BYTES + 4 * 4 + 4)
 
 
-def definitions(dtype: torch.dtype, stages: int) -> dict[str, object]:
-    return {"OUT": str(dtype).removeprefix("torch."), "STAGES": stages}
-
-
 @cache
 def _kernel(device: torch.device, dtype: torch.dtype, stages: int) -> nvrtc.Kernel:
-    return nvrtc.Kernel(SOURCE, "int4_gemm_kernel", definitions(dtype, stages), stages * STAGE_BYTES, device)
+    definitions = {"OUT": str(dtype).removeprefix("torch."), "STAGES": stages}
+    return nvrtc.Kernel(SOURCE, "int4_gemm_kernel", definitions, stages * STAGE_BYTES, device)
 
 
 def int4_gemm(
@@ -45,8 +42,7 @@ def int4_gemm(
         raise ValueError(f"b needs a multiple of {TILE} rows and of {ROW_BYTES // 2} in rank, not {n} and {rank}")
     if any(not x.is_contiguous() or x.data_ptr() % 16 for x in operands) or (out.stride(0) | out.storage_offset()) % 2:
         raise ValueError("the operands must be dense and aligned to 16 bytes, and out's rows to two values")
-    if vector is not None and (vector.dtype != out.dtype or vector.storage_offset() % 2 or not vector.is_contiguous()):
-        vector = vector.to(out.dtype, copy=True)
-    pointers = [c_void_p(None if x is None else x.data_ptr()) for x in (*operands, out, vector)]
+    vector = in_pairs(vector, out)
+    pointers = map(nvrtc.pointer, (*operands, out, vector))
     sizes = [c_longlong(out.stride(0)), *map(c_int, (m, n, 2 * row_bytes, rank, epilogue))]
     _kernel(a.device, out.dtype, tuning.int4_stages).launch(-(-m // TILE) * (n // TILE), THREADS, [*pointers, *sizes])

@@ -17,7 +17,8 @@ KERNELS = {
     86: AMPERE,
     89: AMPERE | {"pointer_gemm": [S8, FP8], "fold_exponents": [], "attention": [S8, FP8]},
     90: {
-        "descriptor_gemm": ["wgmma", S8, FP8],
+        "hopper_gemm": ["wgmma", S8, "multicast"],
+        "descriptor_gemm": ["wgmma", FP8],
         "attention": ["wgmma", S8, FP8],
         "expand_low_rank": ["bf16.bf16"],
         "fold_exponents": [],

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 
 from quickdit.bench.workloads import relative_error
 from quickdit.kernels import gpu
-from quickdit.kernels.gemm import Epilogue, kernel, twin
-from quickdit.tests.support.devices import DEVICE, every_dtype, every_epilogue, every_tuning, randn
+from quickdit.kernels.gemm import Epilogue, hopper, kernel, twin
+from quickdit.kernels.operations import fused
+from quickdit.tests.support.devices import DEVICE, every_dtype, every_epilogue, every_tuning, needs_hopper, randn
 
 WITH_VECTOR = (Epilogue.ADD_GATED, Epilogue.BIASED)
 
@@ -41,12 +42,32 @@ def test_kernel_equals_twin_and_writes_nothing_else(tuning, epilogue, dtype):
         gate = randn(n, dtype=dtype) if epilogue in WITH_VECTOR else None
         out = randn(m + 2, width + 32, dtype=dtype)
         expected = out.clone()
-        kernel.row_scaled_gemm(*inputs, out[1:-1, 16:-16], epilogue, gate, tuning=tuning)
+        fused(tuning).int8_gemm(*inputs, out[1:-1, 16:-16], epilogue, gate)
         twin.row_scaled_gemm(*inputs, expected[1:-1, 16:-16], epilogue, gate)
         torch.testing.assert_close(
             out, expected, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5 if gate is None else 0.02
         )
         assert relative_error(out, expected) < 1e-4
+
+
+@needs_hopper
+@every_epilogue
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_hoppers_kernel_equals_tritons_over_many_tiles_a_block(epilogue, dtype):
+    shapes = torch.stack([torch.randint(1, 9000, (6,)), *(128 * torch.randint(1, n, (6,)) for n in (70, 12))], 1)
+    for m, n, k in [(8321, 4224, 128), (4096, 4096, 12288), *shapes.tolist()]:
+        inputs, gate = operands(m, n, k), randn(n + 1, dtype=dtype)[1:] if epilogue in WITH_VECTOR else None
+        out = randn(m, n // 2 if epilogue is Epilogue.SWIGLU else n, dtype=dtype)
+        expected = out.clone()
+        hopper.int8_gemm(*inputs, out, epilogue, gate)
+        kernel.row_scaled_gemm(*inputs, expected, epilogue, gate, tuning=gpu.TUNINGS[90])
+        torch.testing.assert_close(out, expected, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5)
+
+
+@needs_hopper
+def test_rows_that_the_copy_engine_cannot_address_are_refused():
+    with pytest.raises(ValueError, match="multiple of 16 bytes"):
+        hopper.int8_gemm(*operands(4, 256, 256), randn(4, 257)[:, 1:], Epilogue.STORE)
 
 
 def test_mismatched_shapes_are_refused():

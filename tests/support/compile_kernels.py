@@ -8,7 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,7 +22,7 @@ from quickdit.kernels import gpu, nvrtc, operations
 from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.formats import FORMAT_OF_PRECISION, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
 from quickdit.kernels.formats.linear import Rows
-from quickdit.kernels.gemm import Epilogue, int4
+from quickdit.kernels.gemm import Epilogue, hopper
 from quickdit.kernels.selfcheck import Check, attention_check, checks_of, fault_of
 
 WIDTH, HIDDEN, HEADS = 4096, 12288, 32
@@ -112,14 +112,12 @@ def compile_instead_of_launching(generation):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    @cache
-    def compile_int4(device, dtype, stages):
-        cubin, ptx = nvrtc.build(int4.SOURCE, int4.definitions(dtype, stages), generation)
-        metadata = SimpleNamespace(shared=stages * int4.STAGE_BYTES)
-        compiled[dtype] = SimpleNamespace(name="int4_gemm_kernel", asm={"cubin": cubin, "ptx": ptx}, metadata=metadata)
+    def compile_cuda(source, name, definitions, shared_bytes, device):
+        (cubin, ptx), metadata = nvrtc.build(source, definitions, generation), SimpleNamespace(shared=shared_bytes)
+        compiled[cubin] = SimpleNamespace(name=name, asm={"cubin": cubin, "ptx": ptx}, metadata=metadata)
         return SimpleNamespace(launch=lambda *_: None)
 
-    triton.JITFunction.run, int4._kernel = compile_only, compile_int4
+    triton.JITFunction.run, nvrtc.Kernel, hopper.tensor_map = compile_only, compile_cuda, lambda *_: None
     return compiled
 
 

@@ -1,5 +1,7 @@
 """Where kernel tests run: on the GPU if there is one, else under Triton's interpreter."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ from quickdit.kernels import gpu
 from quickdit.kernels.gemm import Epilogue
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-_TUNINGS = {"ampere": gpu.TUNINGS[86], "ada": gpu.TUNINGS[89], "hopper": gpu.TUNINGS[90]}
+# Triton's interpreter cannot run CUDA C++. In its place, INT8 takes the loop that Hopper has for FP8.
+TUNINGS = gpu.TUNINGS | ({90: replace(gpu.TUNINGS[90], cuda_gemm=False)} if DEVICE.type == "cpu" else {})
+_TUNINGS = {"ampere": TUNINGS[86], "ada": TUNINGS[89], "hopper": TUNINGS[90]}
 if DEVICE.type == "cuda" and gpu.generation_of(DEVICE) != 90:  # only Hopper can run them all
     _TUNINGS = {"native": gpu.tuning_for(gpu.generation_of(DEVICE))}
 
@@ -15,6 +19,7 @@ every_tuning = pytest.mark.parametrize("tuning", _TUNINGS.values(), ids=_TUNINGS
 every_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
 every_epilogue = pytest.mark.parametrize("epilogue", Epilogue, ids=[epilogue.name for epilogue in Epilogue])
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+needs_hopper = pytest.mark.skipif(DEVICE.type != "cuda" or gpu.generation_of(DEVICE) != 90, reason="needs an H100")
 
 
 def randn(*shape, dtype=torch.float32):
@@ -31,7 +36,7 @@ def assert_same_codes(codes, expected, share=0.02):
 
 def _path(precision, generation):
     """As on that generation. Triton's interpreter cannot run CUDA C++, and only Hopper can stand in for every GPU."""
-    tuning = gpu.TUNINGS[generation]
+    tuning = TUNINGS[generation]
     if DEVICE.type == "cpu":
         runs = precision != "int4-a4" or not tuning.int4_stages
     else:
