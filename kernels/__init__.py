@@ -1,4 +1,4 @@
-"""Tensors in, tensors out. Each operation is a Triton `kernel.py` beside a torch `twin.py` of the same signature."""
+"""Tensors in, tensors out. Each operation has a kernel, in Triton or CUDA C++, and a twin of it in torch."""
 
 from .attention.grouped import quantized_attention
 from .attention.workspace import attention_workspace

@@ -30,8 +30,12 @@ def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: 
     return m, n, k
 
 
-def in_pairs(vector: Tensor | None, out: Tensor) -> Tensor | None:
-    """As the CUDA kernels read it: two values of out's type at a time."""
-    if vector is None or (vector.dtype == out.dtype and vector.is_contiguous() and not vector.storage_offset() % 2):
+def in_pairs(vector: Tensor | None, out: Tensor, epilogue: Epilogue) -> Tensor | None:
+    """As the CUDA kernels read it: two values of out's type at a time. A bad pointer there would end CUDA's context."""
+    if epilogue not in (Epilogue.ADD_GATED, Epilogue.BIASED):
+        return None
+    if vector is None or vector.device != out.device:
+        raise ValueError(f"{epilogue.name} needs a vector on {out.device}")
+    if vector.dtype == out.dtype and vector.is_contiguous() and not vector.storage_offset() % 2:
         return vector
     return vector.to(out.dtype, copy=True)

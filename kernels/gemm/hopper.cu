@@ -140,9 +140,9 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 
         for (int stage = 0; stage < STAGES; stage++) shared.await_empty(turn++);
     } else {
         take_registers();
+        int sums[BN / 2] = {};  // never read, but without the zeros NVRTC 12.8 waits after every product
         for_each_tile(M, N, [&](int m, int n) {
             Factors factors(a_scale, b_scale, vector, m + 16 * warp, n, M, N);
-            int sums[BN / 2];
             _Pragma("unroll 1") for (int k = 0; k < K; k += BK, turn++) {
                 shared.await_full(turn);
                 multiply(sums, shared.a(turn) + warp / 4 * 64 * BK, shared.b(turn), k > 0);

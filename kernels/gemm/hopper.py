@@ -33,9 +33,11 @@ def int8_gemm(
     epilogue: Epilogue,
     vector: Tensor | None = None,
 ) -> None:
-    (m, n, k), vector = checked_sizes(a, b, out, epilogue, DEPTH), in_pairs(vector, out)
+    (m, n, k), vector = checked_sizes(a, b, out, epilogue, DEPTH), in_pairs(vector, out, epilogue)
     if n % 2:
         raise ValueError(f"b needs an even number of rows, not {n}")
+    if any(x.dtype != torch.float32 or x.device != a.device or not x.is_contiguous() for x in (a_scale, b_scale)):
+        raise ValueError(f"the scales must be dense float32 on {a.device}")
     kernel = _kernel(a.device, out.dtype, epilogue)  # first, since it explains a missing cuda-bindings
     maps = tensor_map(a, ROWS), tensor_map(b, COLUMNS // CLUSTER), tensor_map(out, WARP_ROWS)
     arguments = [*maps, *map(nvrtc.pointer, (a_scale, b_scale, vector)), *map(c_int, (m, n, k))]

@@ -42,7 +42,7 @@ def int4_gemm(
         raise ValueError(f"b needs a multiple of {TILE} rows and of {ROW_BYTES // 2} in rank, not {n} and {rank}")
     if any(not x.is_contiguous() or x.data_ptr() % 16 for x in operands) or (out.stride(0) | out.storage_offset()) % 2:
         raise ValueError("the operands must be dense and aligned to 16 bytes, and out's rows to two values")
-    vector = in_pairs(vector, out)
+    vector = in_pairs(vector, out, epilogue)
     pointers = map(nvrtc.pointer, (*operands, out, vector))
     sizes = [c_longlong(out.stride(0)), *map(c_int, (m, n, 2 * row_bytes, rank, epilogue))]
     _kernel(a.device, out.dtype, tuning.int4_stages).launch(-(-m // TILE) * (n // TILE), THREADS, [*pointers, *sizes])

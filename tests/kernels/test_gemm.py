@@ -70,6 +70,16 @@ def test_rows_that_the_copy_engine_cannot_address_are_refused():
         hopper.int8_gemm(*operands(4, 256, 256), randn(4, 257)[:, 1:], Epilogue.STORE)
 
 
+def test_hoppers_kernel_is_given_no_pointer_that_it_would_misread():
+    (a, a_scale, b, b_scale), out = operands(4, 256, 256), randn(4, 256)
+    for scale in (b_scale.half(), b_scale.to("meta"), b_scale[:1].expand(256)):
+        with pytest.raises(ValueError, match="scales must be dense float32"):
+            hopper.int8_gemm(a, a_scale, b, scale, out, Epilogue.STORE)
+    for vector in (None, b_scale.to("meta")):
+        with pytest.raises(ValueError, match="BIASED needs a vector"):
+            hopper.int8_gemm(a, a_scale, b, b_scale, out, Epilogue.BIASED, vector)
+
+
 def test_mismatched_shapes_are_refused():
     with pytest.raises(ValueError, match=r"\(4, 256\) by \(256, 256\) transposed into \(4, 128\)"):
         kernel.row_scaled_gemm(*operands(4, 256, 256), randn(4, 128), Epilogue.STORE, tuning=gpu.TUNINGS[86])
