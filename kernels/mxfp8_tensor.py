@@ -14,10 +14,9 @@ from .fp8.twin import FP8
 from .gemm import Epilogue
 from .gemm import twin as gemm_twin
 from .gpu import running_on, with_short_sums
-from .operations import FUSED, Operations, fused, launch_problem, operations_for
+from .operations import DTYPES, FUSED, Operations, fused, launch_problem, operations_for
 from .selfcheck import Check, require
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 BACKENDS = ("triton", "flashinfer")
 WHOLE_TILES = 256  # b's rows and the depth are padded to it, so that all sizes run one checked GEMM
 

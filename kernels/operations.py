@@ -17,6 +17,7 @@ from .quantize import twin as quantize_twin
 from .rope import twin as rope_twin
 
 OLDEST_TRITON = (3, 6)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # the floats that kernels read and write
 FUSED = "fused kernels"
 
 

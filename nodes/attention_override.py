@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.attention.grouped import DTYPES, attend_in_groups, check_for
+from ..kernels.attention.grouped import attend_in_groups, check_for
 from ..kernels.attention.workspace import HEAD_DIMS
-from ..kernels.operations import launch_problem, operations_for
+from ..kernels.operations import DTYPES, launch_problem, operations_for
 from ..kernels.selfcheck import KernelFault, fault_of
 from .notices import warn
 from .tally import Tally

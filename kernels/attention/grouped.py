@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 
 from ..gpu import available_bytes, running_on
-from ..operations import Operations, launch_problem, operations_for
+from ..operations import DTYPES, Operations, launch_problem, operations_for
 from ..selfcheck import Check, attention_check, require
 from .workspace import HEAD_DIMS, plan
 
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ALWAYS_FITS = 64 << 20  # bytes; asking the driver what is free would take longer than such a call
 
 
