@@ -1,6 +1,7 @@
 """Builds CUDA C++ at run time and launches it on torch's stream, through cuda-python and the NVRTC that torch ships."""
 
 import ctypes
+import hashlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,12 +17,14 @@ def checked(returned: tuple) -> Any:
     return returned[-1]
 
 
-def build(source: Path, definitions: Mapping[str, object], generation: int) -> tuple[bytes, str]:
-    """The machine code and its PTX. It needs no GPU."""
+def build(source: Path, definitions: Mapping[str, object], generation: int, kind: str = "CUBIN") -> bytes:
+    """The machine code, or its "PTX". It needs no GPU, and is kept in Triton's cache: a build takes 0.4 s."""
+    from triton.runtime.cache import get_cache_manager
+
     try:
         from cuda.bindings import nvrtc  # here, since most paths run without it
 
-        nvrtc.nvrtcVersion()  # loads the library
+        version = nvrtc.nvrtcVersion()  # loads the library
     except (ImportError, RuntimeError) as error:
         wanted = f"cuda-bindings=={str(torch.version.cuda).split('.')[0]}.*"
         raise RuntimeError(f"NVRTC is out of reach: install `{wanted}`, which goes with this torch ({error})") from None
@@ -30,7 +33,11 @@ def build(source: Path, definitions: Mapping[str, object], generation: int) -> t
     options = [f"--gpu-architecture=sm_{target}", *(f"-D{name}={value}" for name, value in definitions.items())]
     headers = sorted(source.parent.glob("*.cuh"))
     included = [header.read_bytes() for header in headers], [header.name.encode() for header in headers]
-    program = checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), len(headers), *included))
+    text = source.read_bytes()
+    cache = get_cache_manager(hashlib.sha256(repr((text, included, options, version)).encode()).hexdigest())
+    if path := cache.get_file(name := f"{source.stem}.{kind.lower()}"):
+        return Path(path).read_bytes()
+    program = checked(nvrtc.nvrtcCreateProgram(text, source.name.encode(), len(headers), *included))
 
     def output(kind: str) -> bytes:
         buffer = bytes(checked(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
@@ -40,7 +47,8 @@ def build(source: Path, definitions: Mapping[str, object], generation: int) -> t
     try:
         if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
             raise RuntimeError(f"NVRTC cannot build {source.name}: {output('ProgramLog').decode()}")
-        return output("CUBIN"), output("PTX").decode()
+        cache.put(built := output(kind), name)
+        return built
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -56,7 +64,7 @@ class Kernel:
         self, source: Path, name: str, definitions: Mapping[str, object], shared_bytes: int, device: torch.device
     ) -> None:
         major, minor = torch.cuda.get_device_capability(device)
-        code, _ = build(source, definitions, 10 * major + minor)
+        code = build(source, definitions, 10 * major + minor)
         from cuda.bindings import driver
 
         module = checked(driver.cuModuleLoadData(code))

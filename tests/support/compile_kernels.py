@@ -113,8 +113,9 @@ def compile_instead_of_launching(generation):
         compiled[kernel.hash] = kernel
 
     def compile_cuda(source, name, definitions, shared_bytes, device):
-        (cubin, ptx), metadata = nvrtc.build(source, definitions, generation), SimpleNamespace(shared=shared_bytes)
-        compiled[cubin] = SimpleNamespace(name=name, asm={"cubin": cubin, "ptx": ptx}, metadata=metadata)
+        cubin, ptx = (nvrtc.build(source, definitions, generation, kind) for kind in ("CUBIN", "PTX"))
+        metadata = SimpleNamespace(shared=shared_bytes)
+        compiled[cubin] = SimpleNamespace(name=name, asm={"cubin": cubin, "ptx": ptx.decode()}, metadata=metadata)
         return SimpleNamespace(launch=lambda *_: None)
 
     triton.JITFunction.run, nvrtc.Kernel, hopper.tensor_map = compile_only, compile_cuda, lambda *_: None
