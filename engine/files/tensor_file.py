@@ -3,6 +3,9 @@
 import json
 import math
 import struct
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from io import BufferedReader
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,7 +15,8 @@ from torch import Tensor
 
 SUFFIXES = (".safetensors", ".sft")
 LARGEST_HEADER = 16 << 20  # a real model's is under 2 MB
-STAGING_BYTES = 16 << 20
+THREADS = 4  # they copy from the page cache twice as fast as one; more gain nothing
+PIECE_BYTES = 4 << 20  # what each reads at a time
 TYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -53,24 +57,29 @@ def _other_kind(start: bytes) -> str | None:
     return "is not a safetensors file"
 
 
+def _read_at(file: BufferedReader, offset: int, piece: memoryview) -> int:
+    file.seek(offset)
+    return file.readinto(piece)
+
+
 class TensorFile:
     """Opening checks the whole header, and so refuses a bad file before anything is allocated for it."""
 
     def __init__(self, path: Path, name: str | None = None) -> None:
         self.name = name or path.name
         self._staging: Tensor | None = None
-        self._file = path.open("rb")
-        try:
+        with ExitStack() as stack:
+            # A handle for each thread, since Windows has no `os.pread`.
+            self._file, *self._other_files = [stack.enter_context(path.open("rb")) for _ in range(THREADS)]
+            self._other_threads = stack.enter_context(ThreadPoolExecutor(THREADS - 1))
             header = self._checked_header(path)
-        except BaseException:
-            self._file.close()
-            raise
+            self._opened = stack.pop_all()
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.entries = {key: Entry(entry["dtype"], tuple(entry["shape"])) for key, entry in header.items()}
         self._offsets = {key: self._file.tell() + entry["data_offsets"][0] for key, entry in header.items()}
 
     def close(self) -> None:
-        self._file.close()
+        self._opened.close()
 
     def _checked_header(self, path: Path) -> dict:
         start, size = self._file.read(64), path.stat().st_size
@@ -95,22 +104,26 @@ class TensorFile:
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """Not the library's reader, which fills fresh pages for each tensor and so reaches a GPU at under 1 GB/s."""
-        entry = self.entries[key]
+        entry, chunk_bytes = self.entries[key], THREADS * PIECE_BYTES
         data = torch.empty(entry.nbytes, dtype=torch.uint8, device=device)
-        self._file.seek(self._offsets[key])
-        if device.type == "cpu":
-            self._fill(data)
-        else:
-            if self._staging is None:
-                self._staging = torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
-            for chunk in data.split(STAGING_BYTES):
-                chunk.copy_(self._fill(self._staging[: len(chunk)]))
+        for start in range(0, entry.nbytes, chunk_bytes):
+            chunk, offset = data[start : start + chunk_bytes], self._offsets[key] + start
+            if device.type == "cpu":
+                self._fill(chunk, offset)
+            else:
+                if self._staging is None:
+                    self._staging = torch.empty(chunk_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+                chunk.copy_(self._fill(self._staging[: len(chunk)], offset))
         return data.view(TYPES[entry.type]).view(entry.shape)
 
-    def _fill(self, buffer: Tensor) -> Tensor:
-        if self._file.readinto(buffer.numpy().data) != len(buffer):
+    def _fill(self, chunk: Tensor, offset: int) -> Tensor:
+        """This thread reads the first piece, so that a small tensor waits for no other."""
+        memory, starts = chunk.numpy().data, range(0, len(chunk), PIECE_BYTES)
+        offsets, pieces = [offset + at for at in starts], [memory[at : at + PIECE_BYTES] for at in starts]
+        others = self._other_threads.map(_read_at, self._other_files, offsets[1:], pieces[1:])
+        if _read_at(self._file, offset, pieces[0]) + sum(others) != len(chunk):
             raise ValueError(f"{self.name} was cut short while it was being read")
-        return buffer
+        return chunk
 
 
 def header_bytes(entries: dict[str, Entry], metadata: dict[str, str]) -> bytes:
