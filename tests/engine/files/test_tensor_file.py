@@ -12,16 +12,23 @@ from quickdit.tests.support.devices import DEVICE
 CHUNK = THREADS * PIECE_BYTES
 
 
+class Staged(str):
+    """torch takes it for the device that it spells, and the reader for one that needs its staging buffer."""
+
+    type = "another"
+
+
 def noise(size):
     return torch.randint(256, (size,), dtype=torch.uint8)
 
 
-def test_tensors_that_end_anywhere_among_the_threads_pieces_come_back_as_saved(saved):
+@pytest.mark.parametrize("device", [DEVICE, Staged("cpu")], ids=["this device", "staged"])
+def test_tensors_that_end_anywhere_among_the_threads_pieces_come_back_as_saved(saved, device):
     edges = [edge + more for edge in (PIECE_BYTES, CHUNK) for more in (-1, 0, 1)]
     tensors = {str(size): noise(size) for size in [0, 1, *edges, *torch.randint(3 * CHUNK, (3,)).tolist()]}
     with closing(TensorFile(saved(tensors))) as file:
         for key in [*tensors, *reversed(tensors)]:
-            assert torch.equal(file.read(key, DEVICE).cpu(), tensors[key]), key
+            assert torch.equal(file.read(key, device).cpu(), tensors[key]), key
 
 
 @pytest.mark.parametrize("size", [100_000, PIECE_BYTES + 1, CHUNK], ids=["one piece", "two", "all"])
@@ -42,6 +49,7 @@ def test_no_handle_or_thread_outlives_a_file_that_was_read_or_refused(saved):
     with closing(TensorFile(path)) as file:
         file.read("x", DEVICE)
         assert is_open()
+        assert set(threading.enumerate()) - threads
     assert not is_open()
     assert set(threading.enumerate()) <= threads
 
