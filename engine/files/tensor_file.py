@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import struct
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 SUFFIXES = (".safetensors", ".sft")
@@ -28,6 +28,8 @@ TYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
 }
+_ANY_TYPE = re.compile(r"BOOL|(?:B?F|[CIU])(?P<bits>\d\d?)(?:_\w+)?")  # a file may also hold those that we never read
+MOST_DIMENSIONS = 64
 
 
 class Entry(NamedTuple):
@@ -55,6 +57,27 @@ def _other_kind(start: bytes) -> str | None:
     if start.startswith((b"PK\x03\x04", b"\x80")):
         return "is a pickle or a zip archive. QuickDiT opens safetensors only, since a pickle can run code"
     return "is not a safetensors file"
+
+
+def _data_bytes(header: dict) -> int:
+    """Raises unless the tensors lie end to end, each as long as its shape says.
+
+    Not the library's check: before 0.8 it maps the file, for which Windows reserves the file's size, and the oldest
+    that ComfyUI allows does not know MXFP8's scales.
+    """
+    metadata, end = header.get("__metadata__"), 0
+    if metadata is not None and not all(isinstance(value, str) for value in metadata.values()):
+        raise ValueError("its metadata is not text")
+    for key in sorted(header.keys() - {"__metadata__"}, key=lambda key: header[key]["data_offsets"]):
+        kind, shape, (start, stop) = (header[key][field] for field in ("dtype", "shape", "data_offsets"))
+        is_shape = isinstance(shape, list) and len(shape) <= MOST_DIMENSIONS
+        are_sizes = is_shape and all(type(number) is int and 0 <= number < 2**63 for number in (start, stop, *shape))
+        if not are_sizes or not (known := _ANY_TYPE.fullmatch(kind)):
+            raise ValueError(f"{key} has an impossible type, shape or place")
+        if start != end or 8 * (stop - start) != math.prod(shape) * int(known["bits"] or 8):
+            raise ValueError(f"the bytes of {key} do not fit its shape or its neighbours")
+        end = stop
+    return end
 
 
 def _read_at(file: BufferedReader, offset: int, piece: memoryview) -> int:
@@ -91,16 +114,15 @@ class TensorFile:
             raise ValueError(f"{self.name} is cut short, at {size:,} bytes. Download it again")
         self._file.seek(8)
         try:
-            header = json.loads(self._file.read(length))
-            ends = [entry["data_offsets"][1] for key, entry in header.items() if key != "__metadata__"]
-            missing = 8 + length + max(ends, default=0) - size
-            if missing <= 0:
-                # The library holds shapes against bytes. No memory map: Windows reserves the file's size for one.
-                with safe_open(path, framework="pt", backend="pread"):
-                    return header
-        except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
+            header = json.loads(self._file.read(length).decode())
+            whole = 8 + length + _data_bytes(header)
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             raise ValueError(f"{self.name} has a damaged header ({error})") from None
-        raise ValueError(f"{self.name} is cut short: {size:,} of {size + missing:,} bytes. Download it again")
+        if size < whole:
+            raise ValueError(f"{self.name} is cut short: {size:,} of {whole:,} bytes. Download it again")
+        if size > whole:
+            raise ValueError(f"{self.name} has a damaged header (it describes {whole:,} of {size:,} bytes)")
+        return header
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """Not the library's reader, which fills fresh pages for each tensor and so reaches a GPU at under 1 GB/s."""
