@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from comfy.quant_ops import QuantizedLayout, QuantizedTensor, register_layout_class
-from comfy_kitchen.tensor.base import BaseLayoutParams
+from comfy_kitchen.tensor import BaseLayoutParams
 from torch import Tensor
 
 from ..engine.layers import seeded
