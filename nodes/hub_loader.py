@@ -12,7 +12,7 @@ from .changes import opened_files
 from .host_model import latent_format_for
 from .inputs import attention_input, precision_input
 from .model_folders import FOLDER, place_of
-from .notices import show
+from .notices import show, warn
 from .opening import load_pinned
 
 CUSTOM = "custom"
@@ -72,5 +72,5 @@ class QuickDiTHubLoader(io.ComfyNode):
             if "Qwen-Image-2.1" in download.repo:
                 latent_format_for(Config())  # an old host fails before the download
             show(download.announcement)
-        fetch(download, path, comfy.utils.ProgressBar(1).update_absolute)
+        fetch(download, path, comfy.utils.ProgressBar(1).update_absolute, warn)
         return load_pinned((model, repo, file, sha256), path, precision, attention, download.sha256)

@@ -1,32 +1,36 @@
 """Pinned downloads from Hugging Face. Nothing gets its real name before it is verified."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers, tqdm
 
+from ..log import logger
 from ..progress import OnProgress, unreported
 from .catalog import Download
 from .hashes import combined, hash_afresh, sha256_of
+from .http_stream import complete
 from .model_files import CONFIG, LARGEST_JSON, find_files, index_name, read_json, shard_names
 from .pins import check_pin
 from .staging import publish, require_space, sole_writer
 from .tensor_file import TensorFile
 
+# Since 1.0 the hub's network errors are httpx's, which are not OSErrors. It does not promise this name for them.
+_NETWORK_ERRORS = (OSError, getattr(errors, "HTTPError", OSError))
 
-def fetch(download: Download, path: Path, on_progress: OnProgress = unreported) -> None:
+
+def fetch(
+    download: Download, path: Path, on_progress: OnProgress = unreported, warn: Callable[[str], None] = logger.warning
+) -> None:
     """Makes `path`, and a sharded model's other files beside it, what the pin says. Needs no request if they are."""
     if _is_there(download, path, on_progress):
         return
     path.parent.mkdir(parents=True, exist_ok=True)
     with sole_writer(path):
         if not _is_there(download, path, on_progress):
-            _Transfer(download, path, on_progress).run()
+            _Transfer(download, path, on_progress, warn).run()
 
 
 def _is_there(download: Download, path: Path, on_progress: OnProgress) -> bool:
@@ -43,30 +47,9 @@ def _is_there(download: Download, path: Path, on_progress: OnProgress) -> bool:
     return True
 
 
-class _SilentBar(tqdm):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs | {"disable": True})
-
-
-class _Reporting:
-    """A file that reports its growth, and refuses to grow past what the disk was checked for."""
-
-    def __init__(self, file: BinaryIO, size: int, on_size: OnProgress) -> None:
-        self._file, self._size, self._on_size = file, size, on_size
-
-    def write(self, chunk: bytes) -> None:
-        if self._file.tell() + len(chunk) > self._size:
-            raise ValueError("the server sent more than it announced")
-        self._file.write(chunk)
-        self._on_size(self._file.tell(), self._size)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-
 class _Transfer:
-    def __init__(self, download: Download, path: Path, on_progress: OnProgress) -> None:
-        self._download, self._path, self._on_progress = download, path, on_progress
+    def __init__(self, download: Download, path: Path, on_progress: OnProgress, warn: Callable[[str], None]) -> None:
+        self._download, self._path, self._on_progress, self._warn = download, path, on_progress, warn
         self._partials: dict[str, Path] = {}
 
     def run(self) -> None:
@@ -106,17 +89,8 @@ class _Transfer:
         present = sum(self._partials[name].stat().st_size for name in sizes if self._partials[name].exists())
         require_space(self._path.parent, total - present)
         for name, size in sizes.items():
-            with self._explained(name), self._partials[name].open("ab") as file:
-                reporting: Any = _Reporting(file, size, lambda done, _: self._on_progress(before + done, total))  # noqa: B023
-                # Not `hf_hub_download`, which starts from nothing in each new process.
-                http_get(
-                    self._url(name),
-                    reporting,
-                    resume_size=file.tell(),
-                    headers=build_hf_headers(),
-                    expected_size=size,
-                    _tqdm_bar=_SilentBar(),
-                )
+            with self._explained(name), self._partials[name].open("a+b") as file:
+                complete(file, self._url(name), size, lambda done: self._on_progress(before + done, total), self._warn)  # noqa: B023
             before += size
 
     def _remote(self, name: str) -> tuple[int, str]:
@@ -181,7 +155,7 @@ class _Transfer:
             status = error.response.status_code
             advice = f"Check the name and your token: {log_in}" if status in (401, 403, 404) else "Try again later"
             raise ConnectionError(f"Hugging Face answered {status} for {name} of {repo}. {advice}") from None
-        except (errors.HTTPError, OSError) as error:
+        except _NETWORK_ERRORS as error:
             if getattr(error, "errno", None):  # the disk's, since the network's come wrapped
                 raise
             raise ConnectionError(

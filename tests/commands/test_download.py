@@ -83,7 +83,7 @@ def test_a_dropped_connection_is_resumed(hub, target):
 
 
 @pytest.mark.parametrize("afterwards", [None, "no ranges"])
-def test_a_killed_download_leaves_nothing_finished_and_resumes(hub, target, elsewhere, afterwards):
+def test_a_killed_download_leaves_nothing_finished_and_resumes(hub, target, elsewhere, afterwards, caplog):
     hub.fault = "stall"
     arguments = [sys.executable, "-m", "quickdit.cli", *command(), "--models", target.parents[4]]
     with subprocess.Popen(arguments, cwd=elsewhere["cwd"], env=elsewhere["env"] | hub.environment) as process:
@@ -100,6 +100,18 @@ def test_a_killed_download_leaves_nothing_finished_and_resumes(hub, target, else
     assert hub.requests[-1][2] == f"bytes={kept}-"
     assert target.read_bytes() == CONTENT
     assert files_in(target.parent) == [NAME]
+    assert ("starts this one again" in caplog.text) == (afterwards == "no ranges")
+
+
+@pytest.mark.parametrize("kept", [1, 100, len(CONTENT) - 1, len(CONTENT)])
+@pytest.mark.parametrize("fault", [None, "no ranges"])
+def test_a_part_of_any_length_is_resumed_or_started_again(hub, target, kept, fault):
+    target.parent.mkdir(parents=True)
+    target.with_name(f"{NAME}.{sha256(CONTENT)[:12]}.part").write_bytes(CONTENT[:kept])
+    hub.fault = fault
+    assert main(command()) == 0
+    assert target.read_bytes() == CONTENT
+    assert [request[0] for request in hub.requests] == ["HEAD"] + ["GET"] * (kept < len(CONTENT))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,86 @@
+"""A URL's bytes into a file, through whichever huggingface_hub ComfyUI came with: 0.26 or any later one."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, BinaryIO
+
+import huggingface_hub
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
+from tqdm import tqdm
+
+HEAD_BYTES = 64  # enough of a file's start to know it again
+CHUNK_BYTES = 1 << 20
+TIMEOUT_SECONDS = 60
+
+
+class _GrowingFile:
+    """Reports its growth, and refuses to grow past what the disk was checked for."""
+
+    def __init__(self, file: BinaryIO, size: int, on_size: Callable[[int], None], warn: Callable[[str], None]) -> None:
+        self._file, self._size, self._on_size, self._warn = file, size, on_size, warn
+        file.seek(0)
+        self._head = file.read(HEAD_BYTES)
+        file.seek(0, 2)
+        if len(self._head) < HEAD_BYTES:
+            self.empty()
+
+    def empty(self) -> None:
+        self._file.seek(0)
+        self._file.truncate()
+        self._head = b""
+
+    def write(self, chunk: bytes) -> None:
+        # A server that ignores ranges sends the whole file. Older hubs append it, and do not show us the response.
+        if len(self._head) == HEAD_BYTES and chunk.startswith(self._head):
+            self._warn("The server cannot resume a download, so QuickDiT starts this one again.")
+            self.empty()
+        if self._file.tell() + len(chunk) > self._size:
+            raise ValueError("the server sent more than it announced")
+        self._head += chunk[: HEAD_BYTES - len(self._head)]
+        self._file.write(chunk)
+        self._on_size(self._file.tell())
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
+def _resuming_get() -> Callable[..., None] | None:
+    """`hf_hub_download` starts from nothing in each new process. This one resumes, but is not a public name."""
+    try:
+        from huggingface_hub.file_download import http_get
+    except ImportError:
+        return None
+    accepted = inspect.signature(http_get).parameters.keys()
+    if not {"resume_size", "headers", "expected_size"} <= accepted:
+        return None
+    # We show the progress. Any `proxies` turns off hf_transfer, which leaves holes in a file that it does not finish.
+    wishes: dict[str, Any] = {"_tqdm_bar": tqdm(disable=True), "proxies": {}}
+    return partial(http_get, **{name: wishes[name] for name in wishes.keys() & accepted})
+
+
+def _get_whole(url: str, file: _GrowingFile) -> None:
+    session, headers = huggingface_hub.get_session(), build_hf_headers()
+    with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as response:
+        hf_raise_for_status(response)
+        file.empty()
+        for chunk in response.iter_bytes(CHUNK_BYTES):
+            file.write(chunk)
+
+
+def complete(file: BinaryIO, url: str, size: int, on_size: Callable[[int], None], warn: Callable[[str], None]) -> None:
+    """Brings a file that is open to read and append up to `size` bytes."""
+    growing = _GrowingFile(file, size, on_size, warn)
+    if (get := _resuming_get()) is None:
+        warn(
+            f"QuickDiT cannot resume downloads with huggingface_hub {huggingface_hub.__version__}, so one that stops "
+            "will start again from the beginning. Update QuickDiT."
+        )
+        return _get_whole(url, growing)
+    while True:
+        before = file.tell()
+        try:
+            return get(url, growing, resume_size=before, headers=build_hf_headers(), expected_size=size)
+        except OSError:  # hubs before 1.0 give up when a connection drops
+            if file.tell() <= before:
+                raise
