@@ -61,11 +61,11 @@ class Result:
 
 
 class Host:
-    def __init__(self, base, arguments=(), environment=None, editor=False):
+    def __init__(self, base, arguments=(), environment=None, editor=False, python=sys.executable):
         """With `editor`, it serves ComfyUI's real front end and has the nodes of `newer_nodes.py`."""
         self.base, self.models = base, base / "models" / "diffusion_models"
         self._arguments, self._environment = list(arguments), environment or {}
-        self._log, self._editor = base / "log.txt", editor
+        self._log, self._editor, self._python = base / "log.txt", editor, python
         # A dot makes the folder's name a hard case for imports, but the editor finds no help pages under such a name.
         self.plugin_name = "QuickDiT" if editor else "ComfyUI-QuickDiT.main"
 
@@ -79,7 +79,7 @@ class Host:
             (self.base / "custom_nodes" / "newer_nodes.py").symlink_to(ROOT / "tests" / "support" / "newer_nodes.py")
         port = free_port()
         self.url = f"http://127.0.0.1:{port}"
-        command = [sys.executable, Path(os.environ["COMFYUI_PATH"]).resolve() / "main.py", *self._arguments]
+        command = [self._python, Path(os.environ["COMFYUI_PATH"]).resolve() / "main.py", *self._arguments]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes", "--disable-auto-launch"]
         command += ["--base-directory", self.base, *([] if self._editor else ["--front-end-root", self.base / "web"])]
         command += ["--database-url", "sqlite:///:memory:", *([] if torch.cuda.is_available() else ["--cpu"])]
