@@ -8,6 +8,7 @@ from comfy_api.latest import io
 from ..engine.files import catalog, hub_source
 from ..engine.files.hub import fetch
 from ..engine.qwen_image21.config import Config
+from . import comfyui_loader
 from .changes import opened_files
 from .host_model import latent_format_for
 from .inputs import attention_input, precision_input
@@ -53,7 +54,7 @@ class QuickDiTHubLoader(io.ComfyNode):
                     "model", options=[*names, CUSTOM], default=DEFAULT, tooltip="A published model, of 7 to 42 GB."
                 ),
                 *(io.String.Input(name, default="", tooltip=tooltip) for name, tooltip in fields.items()),
-                precision_input(),
+                precision_input(with_comfyui=True),
                 attention_input(),
             ],
             outputs=[io.Model.Output()],
@@ -68,6 +69,8 @@ class QuickDiTHubLoader(io.ComfyNode):
         cls, model: str, repo: str, file: str, revision: str, sha256: str, precision: str, attention: str
     ) -> io.NodeOutput:
         download = _download_for(model, repo, file, revision, sha256)
+        if comfyui_loader.is_chosen(precision) and (reason := comfyui_loader.why_unreadable(download.file)):
+            raise ValueError(reason)
         if not (path := place_of(download.target)).exists():
             if "Qwen-Image-2.1" in download.repo:
                 latent_format_for(Config())  # an old host fails before the download

@@ -3,15 +3,20 @@
 from comfy_api.latest import io
 
 from ..engine.paths import ATTENTIONS, PRECISIONS
+from . import comfyui_loader
 
 
-def precision_input() -> io.Combo.Input:
+def precision_input(with_comfyui: bool = False) -> io.Combo.Input:
     tooltip = (
         "auto is a quantized file's own format, and int8 for a float file. mxfp8 suits RTX 50. int4 needs the least "
         "memory. int4-a4, for RTX 30 and 40, also rounds activations to 4 bits, and is the least accurate. exact "
         "does not quantize, and needs twice int8's memory."
     )
-    return io.Combo.Input("precision", options=list(PRECISIONS), default="auto", tooltip=tooltip)
+    options = list(PRECISIONS)
+    if with_comfyui:
+        options.append(comfyui_loader.PRECISION)
+        tooltip += " comfyui checks the hash, then uses ComfyUI's own loader and none of QuickDiT's kernels."
+    return io.Combo.Input("precision", options=options, default="auto", tooltip=tooltip)
 
 
 def attention_input() -> io.Combo.Input:

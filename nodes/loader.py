@@ -24,7 +24,7 @@ class QuickDiTLoader(io.ComfyNode):
                     options=list(listed_models().values()),
                     tooltip="A safetensors file, or any shard of Qwen-Image-2.1 in diffusers' layout.",
                 ),
-                precision_input(),
+                precision_input(with_comfyui=True),
                 attention_input(),
                 io.String.Input(
                     "sha256",

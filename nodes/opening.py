@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_management
-import comfy.sd
 import comfy.utils
 import torch
 from comfy.patcher_extension import WrappersMP
@@ -14,12 +13,12 @@ from comfy_api.latest import io
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import ModelFiles, find_files
 from ..engine.files.pins import Identity, check_pin, parse_pin
-from ..engine.files.tensor_file import SUFFIXES
 from ..engine.loading import open_denoiser
 from ..engine.log import logger
 from ..engine.paths import Choices, parse_choices
 from ..engine.qwen_image21.config import read_config
 from ..kernels.operations import launch_problem
+from . import comfyui_loader
 from .changes import Choice, opened_files
 from .host_model import QuickDiTModel, compute_dtype, latent_format_for, prepare_job
 from .ltx import open_ltx
@@ -60,13 +59,12 @@ def _verify(files: ModelFiles, pin: str | None) -> Identity:
 
 
 def _stock_can_read(files: ModelFiles) -> bool:
-    """It would take a lone shard for a model, and unpickle a file of another suffix."""
-    return not files.shard_index and files.weights[0].suffix.lower() in SUFFIXES
+    return not comfyui_loader.why_unreadable(files.name)
 
 
-def _hand_over(files: ModelFiles, problem: str) -> Any:
+def _hand_over(files: ModelFiles, choices: Choices, pin: str, problem: str) -> Any:
     try:
-        model = comfy.sd.load_diffusion_model(str(files.weights[0]))
+        model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, pin)
     except Exception as error:
         warn(f"QuickDiT tried ComfyUI's own loader, which cannot open {files.name}: {error}")
         return None
@@ -76,21 +74,41 @@ def _hand_over(files: ModelFiles, problem: str) -> Any:
     return model
 
 
-def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha256: str) -> io.NodeOutput:
-    files, pin, choices = find_files(path), parse_pin(sha256), parse_choices(precision, attention)
-    opened_files.add(choice, files.paths)
+def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) -> tuple[Any, Identity]:
+    """It asks nothing of the kernels, not even whether they can run: that might be what crashes."""
+    choices = parse_choices("auto", attention)._replace(precision=comfyui_loader.PRECISION)
+    if reason := comfyui_loader.why_unreadable(files.name):
+        raise ValueError(reason)
+    identity = _verify(files, pin)
+    model = _open_pinned(comfyui_loader.open_or_explain, files, choices, identity.sha256)
+    for notice in model.get_attachment(PATH).notices:
+        warn(notice)
+    return model, identity
+
+
+def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -> tuple[Any, Identity]:
     problem = launch_problem(comfy.model_management.get_torch_device()) if choices.precision == "auto" else None
     with open_checkpoint(files) as checkpoint:
         opener: Opener = open_ltx if is_ltx(checkpoint) and _stock_can_read(files) else open_patcher
         if opener is open_patcher and not problem:
             latent_format_for(read_config(checkpoint))  # a wrong file or an old host fails before hashing
     identity = _verify(files, pin)
-    model = _hand_over(files, problem) if problem and _stock_can_read(files) else None
+    model = _hand_over(files, choices, identity.sha256, problem) if problem and _stock_can_read(files) else None
     if model is None:
         model = _open_pinned(opener, files, choices, identity.sha256)
         fell_back = choices.precision == "auto" and model.get_attachment(PATH).precision == "exact"
         if fell_back and opener is open_patcher and _stock_can_read(files):  # stock would need less memory
-            model = _hand_over(files, "they fail their self-check") or model
+            model = _hand_over(files, choices, identity.sha256, "they fail their self-check") or model
+    return model, identity
+
+
+def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha256: str) -> io.NodeOutput:
+    files, pin = find_files(path), parse_pin(sha256)
+    opened_files.add(choice, files.paths)
+    if comfyui_loader.is_chosen(precision):
+        model, identity = _open_as_comfyui_does(files, pin, attention)
+    else:
+        model, identity = _open_on_our_kernels(files, pin, parse_choices(precision, attention))
     report = f"{files.name} is {identity}. SHA-256{', as pinned' if pin else ' to pin'}: {identity.sha256}"
     show(report)
     model.set_attachments(IDENTITY, report)

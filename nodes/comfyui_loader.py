@@ -1,0 +1,66 @@
+"""ComfyUI's own loader in place of ours: for the precision `comfyui`, and for `auto` where the kernels cannot run."""
+
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+import comfy.sd
+import torch
+from comfy.patcher_extension import WrappersMP
+
+from ..engine.files.model_files import ModelFiles, index_name
+from ..engine.files.tensor_file import SUFFIXES, TensorFile
+from .records import PATH, as_stock, last_run
+
+PRECISION = "comfyui"
+NO_8BIT = (
+    f"The precision {PRECISION} uses ComfyUI's own attention, not 8bit. For 8-bit attention, add a QuickDiT Attention "
+    "node after this one, or choose another precision. Otherwise set attention to auto."
+)
+
+
+def is_chosen(precision: str) -> bool:
+    return str(precision).strip().lower() == PRECISION
+
+
+def why_unreadable(name: str) -> str | None:
+    """It would take a lone shard for a model, and unpickle a file of another suffix."""
+    if index_name(PurePath(name).name):
+        return (
+            f"{name} belongs to a model in several shards, and the precision {PRECISION} opens only a single file. "
+            "Choose another precision, or use a single-file version of the model"
+        )
+    if PurePath(name).suffix.lower() not in SUFFIXES:
+        return (
+            f"{name} is not named .safetensors or .sft, so ComfyUI would read it as a pickle, which can run code. "
+            "Use a safetensors file"
+        )
+    return None
+
+
+def _note_job(name: str, sample: Any, *args: Any, **kwargs: Any) -> Any:
+    """Or the report would show an earlier job as the last."""
+    last_run.note("model", f"{name}: ComfyUI's own loader and layers")
+    return sample(*args, **kwargs)
+
+
+def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **host_options: Any) -> Any:
+    model = comfy.sd.load_diffusion_model(str(files.weights[0]), **host_options)
+    model.add_wrapper(WrappersMP.OUTER_SAMPLE, partial(_note_job, files.name))
+    return model
+
+
+def open_or_explain(files: ModelFiles, precision: str, attention: str, **host_options: Any) -> Any:
+    try:
+        model = open_with_comfyui(files, precision, attention, **host_options)
+    except torch.OutOfMemoryError:
+        raise  # ComfyUI frees memory when it sees this one
+    except Exception as error:
+        TensorFile(files.weights[0]).close()  # names a wrong or damaged file. Not before: ComfyUI is less strict
+        raise ValueError(
+            f"ComfyUI's own loader cannot open {files.name}. Check that it is a diffusion model. If it is a new one, "
+            f"update ComfyUI or try the precision auto. ComfyUI says: {error}"
+        ) from error
+    path = as_stock("QuickDiT checked the file's hash, and ComfyUI's own loader opened it", "as ComfyUI chooses")
+    model.set_attachments(PATH, path._replace(precision=PRECISION, notices=[NO_8BIT] * (attention == "8bit")))
+    return model
