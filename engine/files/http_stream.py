@@ -6,12 +6,15 @@ from functools import partial
 from typing import Any, BinaryIO
 
 import huggingface_hub
+from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from tqdm import tqdm
 
 HEAD_BYTES = 64  # enough of a file's start to know it again
 CHUNK_BYTES = 1 << 20
 TIMEOUT_SECONDS = 60
+# Since 1.0 the hub's network errors are httpx's, which are not OSErrors. It does not promise this name for them.
+NETWORK_ERRORS = (OSError, getattr(errors, "HTTPError", OSError))
 
 
 class _GrowingFile:
@@ -81,6 +84,6 @@ def complete(file: BinaryIO, url: str, size: int, on_size: Callable[[int], None]
         before = file.tell()
         try:
             return get(url, growing, resume_size=before, headers=build_hf_headers(), expected_size=size)
-        except OSError:  # hubs before 1.0 give up when a connection drops
+        except NETWORK_ERRORS:  # older hubs give up when a connection drops
             if file.tell() <= before:
                 raise

@@ -11,14 +11,11 @@ from ..log import logger
 from ..progress import OnProgress, unreported
 from .catalog import Download
 from .hashes import combined, hash_afresh, sha256_of
-from .http_stream import complete
+from .http_stream import NETWORK_ERRORS, complete
 from .model_files import CONFIG, LARGEST_JSON, find_files, index_name, read_json, shard_names
 from .pins import check_pin
 from .staging import publish, require_space, sole_writer
 from .tensor_file import TensorFile
-
-# Since 1.0 the hub's network errors are httpx's, which are not OSErrors. It does not promise this name for them.
-_NETWORK_ERRORS = (OSError, getattr(errors, "HTTPError", OSError))
 
 
 def fetch(
@@ -155,7 +152,7 @@ class _Transfer:
             status = error.response.status_code
             advice = f"Check the name and your token: {log_in}" if status in (401, 403, 404) else "Try again later"
             raise ConnectionError(f"Hugging Face answered {status} for {name} of {repo}. {advice}") from None
-        except _NETWORK_ERRORS as error:
+        except NETWORK_ERRORS as error:
             if getattr(error, "errno", None):  # the disk's, since the network's come wrapped
                 raise
             raise ConnectionError(
