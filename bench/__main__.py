@@ -11,26 +11,28 @@ import torch
 
 from ..cli import tolerate_narrow_encodings
 from ..engine.doctor.findings import machine
+from ..engine.doctor.tables import Row, markdown
+from ..engine.doctor.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
 from ..kernels.gpu import resolve_device
 from . import attention, precisions, qwen
+from .backends import require_both_sides_kernels
 from .ceilings import shares_of_ceilings
 from .edit_again import edit_again
-from .in_comfyui import whole_jobs
-from .measure import Row, in_fresh_process, markdown
+from .in_comfyui import whole_jobs, without_a_compiler
+from .measure import in_fresh_process
 from .pictures import compare
 from .random_weights import quantized_by_kitchen, random_weights, write
+from .rtx_race import rtx_race
 from .soak import soak
-from .stock import require_both_sides_kernels
-from .workloads import WORKLOADS
 
 ON_GPU = (
-    *("attention", "ltx", "speed", "errors", "precisions", "ceilings"),
-    *("cards", "small-cards", "start", "comfyui", "soak"),
+    *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "ceilings"),
+    *("cards", "small-cards", "start", "comfyui", "no-compiler", "soak"),
 )
 ON_CPU = ("accuracy", "pictures", "cpu")
 RACE_STOCK = ("speed", "errors", "precisions")
-READ_INT8_FILE = ("small-cards", "soak", "start", "comfyui", "cpu")
+READ_INT8_FILE = ("small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
 Tables = Iterator[tuple[str, list[Row]]]
 
 
@@ -71,6 +73,13 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         "machine" if device.type == "cuda" else "machine without a GPU",
         [{"date": str(date.today()), **machine(device)}],
     )
+    if "rtx" in parts:
+        yield from rtx_race(config, device)
+        torch.cuda.empty_cache()
+    if "trained-attention" in parts:
+        from .trained_attention import on_trained_models  # transformers is slow to import
+
+        yield "attention's error on trained models", on_trained_models(device)
     if "attention" in parts:
         yield "attention's speed", attention.speed(device)
         yield "attention's error", attention.errors(device)
@@ -84,7 +93,7 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "error on GPT-2", on_gpt2()
     if "pictures" in parts:
         yield "the demo's pictures", compare(grid)
-    if set(parts) - {"attention", "ltx", "accuracy", "pictures"}:
+    if set(parts) - {"rtx", "trained-attention", "attention", "ltx", "accuracy", "pictures"}:
         yield from _side_by_side(parts, config, device, *paths)
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])
@@ -96,6 +105,8 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "cold start", qwen.cold_starts(*paths)
     if "comfyui" in parts:
         yield "in ComfyUI", whole_jobs(config, *paths)
+    if "no-compiler" in parts:
+        yield "in ComfyUI without a C compiler", without_a_compiler(config, paths[1])
     if "cpu" in parts:
         yield "on the CPU", qwen.on_cpu(*paths)
 

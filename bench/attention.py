@@ -1,5 +1,6 @@
 """8-bit attention alone, quantizing included, beside cuDNN and comfy-kitchen."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 
@@ -9,15 +10,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..engine.doctor.clock import race_ms, repeat
+from ..engine.doctor.tables import Row
 from ..kernels import attention_workspace, quantized_attention
 from ..kernels.gpu import generation_of
-from .measure import Row, race_ms, repeat, vram_cap, with_peak
+from .measure import vram_cap, with_peak
 from .workloads import relative_error
 
 HEADS, HEAD_DIM = 32, 128
 CLIP = 178_560  # tokens of a 3K clip
-SHORT = 4096
+SHORT, LONG = 4096, 32_768
 ROWS = 128  # checked at each end of the first and of the last head
+INT8_FIELD: dict[str, Callable[..., Tensor]] = {"kitchen_ms": ck.int8_attention, "quickdit_ms": quantized_attention}
 
 
 def cudnn_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -45,29 +49,48 @@ def _error(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
     return torch.tensor(errors).max().item()  # which keeps a NaN
 
 
+def _ms_a_call(field: dict[str, Callable[..., Tensor]], tensors: list[Tensor]) -> dict[str, float]:
+    calls = max(1, 65_536 // tensors[0].shape[2])  # in a row, as in a model, so that launching overlaps running
+    works = {name: partial(repeat, partial(attend, *tensors), calls) for name, attend in field.items()}
+    return {name: total / calls for name, total in race_ms(works, seconds=0.5).items()}
+
+
 def speed(device: torch.device) -> list[Row]:
     rows = []
     for tokens, head_dim in [(SHORT, 128), (8192, 128), (16_384, 128), (CLIP, 128), (8192, 64), (16_384, 64)]:
-        tensors = _inputs(device, tokens, head_dim=head_dim)
-        field = {"cudnn_ms": cudnn_attention, "kitchen_ms": ck.int8_attention, "quickdit_ms": quantized_attention}
-        calls = max(1, 65_536 // tokens)  # in a row, as in a model, so that launching one overlaps running the last
-        works = {name: partial(repeat, partial(attend, *tensors), calls) for name, attend in field.items()}
-        ms = {name: total / calls for name, total in race_ms(works, seconds=0.6).items()}
+        ms = _ms_a_call({"cudnn_ms": cudnn_attention, **INT8_FIELD}, _inputs(device, tokens, head_dim=head_dim))
         rows.append({"tokens": tokens, "head_dim": head_dim, **ms, "speedup": ms["cudnn_ms"] / ms["quickdit_ms"]})
     return rows
 
 
+def beside_kitchen(device: torch.device) -> list[Row]:
+    times = {tokens: _ms_a_call(INT8_FIELD, _inputs(device, tokens)) for tokens in (SHORT, LONG)}
+    return [{"tokens": n, **ms, "speedup": ms["kitchen_ms"] / ms["quickdit_ms"]} for n, ms in times.items()]
+
+
+def with_sink(q: Tensor, k: Tensor, v: Tensor, lead: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies of [B, H, S, D], in which the first key scores `lead` above the others, and its value is zero."""
+    q, k, v = q.clone(), k.clone(), v.clone()
+    q[..., :16], k[..., :16], k[:, :, 0], v[:, :, 0] = 2, 0, 0, 0
+    k[:, :, 0, :16] = lead * q.shape[3] ** 0.5 / 32
+    return q, k, v
+
+
 def errors(device: torch.device) -> list[Row]:
+    def error(q: Tensor, k: Tensor, v: Tensor) -> float:
+        return _error(quantized_attention(q, k, v), q, k, v)
+
     rows = []
-    for tokens in (SHORT, CLIP):
-        q, k, v = _inputs(device, tokens)
-        row: Row = {"tokens": tokens, "gaussian": _error(quantized_attention(q, k, v), q, k, v)}
-        row["values_of_mean_1"] = _error(quantized_attention(q, k, v + 1), q, k, v + 1)
+    for keys in (SHORT, LONG, CLIP):
+        q, k, v = _inputs(device, keys, queries=SHORT)
+        row: Row = {"keys": keys, "gaussian": error(q, k, v), "values_of_mean_1": error(q, k, v + 1)}
+        for lead in (13, 14, 15):
+            row[f"sink_of_{lead}"] = error(*with_sink(q, k, v, lead))
         k[..., :4] += 40
         k[..., 4:8] *= 8
         q[..., 4:8] /= 4
         v[..., :4] *= 50
-        rows.append(row | {"outliers": _error(quantized_attention(q, k, v), q, k, v)})
+        rows.append(row | {"outliers": error(q, k, v)})
     return rows
 
 

@@ -12,16 +12,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..engine.doctor.clock import race_ms, repeat
+from ..engine.doctor.tables import Row
+from ..engine.doctor.workloads import Job, Workload
 from ..engine.loading import load_denoiser
 from ..engine.model import Model
 from ..engine.qwen_image21.attention import Attending
 from ..engine.qwen_image21.config import HEAD_DIM, Config
 from ..engine.qwen_image21.denoiser import Denoiser
-from ..kernels.attention.runs import KeyRun, Queries
+from ..kernels.attention.segments import KeySegment
 from ..kernels.gemm import Epilogue
 from ..kernels.operations import Operations
-from .measure import Row, race_ms, repeat
-from .workloads import Job, Workload
 
 GEMM, ATTENTION, EXACT_ATTENTION, COPY = "INT8 GEMM", "8-bit attention", "torch's attention", "copy"
 CALLS = 8  # of a ceiling's work, between waits for the GPU
@@ -45,20 +46,16 @@ def _rotate_quantize(result: tuple[Tensor, ...], x: Tensor, modulation: Tensor |
     return Work(name, COPY, sum(tensor.nbytes for tensor in (x, *result)))
 
 
-def _norm_rope(_: None, q: Tensor, k: Tensor, *_rest: Any) -> Work:
-    return Work("norm_rope_", COPY, 2 * (q.nbytes + k.nbytes))
+def _norm_rope(_: None, x: Tensor, *_rest: Any) -> Work:
+    return Work("norm_rope_", COPY, 2 * x.nbytes)
 
 
-def _quantize_keys(run: KeyRun, k: Tensor, v: Tensor) -> Work:
-    return Work("quantize_keys", COPY, sum(tensor.nbytes for tensor in (k, v, *run)))
+def _quantize_keys(segment: KeySegment, k: Tensor, v: Tensor, *_rest: Any) -> Work:
+    return Work("quantize_keys", COPY, sum(tensor.nbytes for tensor in (k, v, *segment)))
 
 
-def _quantize_queries(queries: Queries, q: Tensor, *_rest: Any) -> Work:
-    return Work("quantize_queries", COPY, sum(tensor.nbytes for tensor in (q, *queries)))
-
-
-def _attend(_: None, _queries: Queries, prefix: KeyRun | None, target: KeyRun, out: Tensor) -> Work:
-    return Work("attend", ATTENTION, 4 * out.numel() * (target.length + (prefix.length if prefix else 0)))
+def _attend(_: None, q: Tensor, prefix: KeySegment | None, target: KeySegment, *_rest: Any) -> Work:
+    return Work("attend", ATTENTION, 4 * q.numel() * (target.length + (prefix.length if prefix else 0)))
 
 
 def _sdpa(out: Tensor, _block: int, _q: Tensor, k: Tensor, *_rest: Any) -> Work:
@@ -70,7 +67,6 @@ WORK_OF: dict[str, Callable[..., Work]] = {
     "rotate_quantize": _rotate_quantize,
     "norm_rope_": _norm_rope,
     "quantize_keys": _quantize_keys,
-    "quantize_queries": _quantize_queries,
     "attend": _attend,
 }
 
@@ -153,7 +149,7 @@ def measure_ceilings(ops: Operations, device: torch.device, side: int) -> dict[s
     keys, attention = ops.quantize_keys(k, v), 4 * q.numel() * len(k)
     works: dict[str, tuple[int, Callable[[], object]]] = {
         GEMM: (2 * side**3, partial(ops.int8_gemm, *a, *b, copy[0], Epilogue.STORE)),
-        ATTENTION: (attention, partial(ops.attend, ops.quantize_queries(q, None, keys), None, keys, q.clone())),
+        ATTENTION: (attention, partial(ops.attend, q, None, keys, q.clone())),
         EXACT_ATTENTION: (
             attention,
             partial(F.scaled_dot_product_attention, *(y[None].transpose(1, 2) for y in (q, k, v))),

@@ -11,13 +11,14 @@ import torch
 from safetensors.torch import load_file
 
 from ..engine import load
+from ..engine.doctor.clock import timed_ms
+from ..engine.doctor.workloads import WORKLOADS, Job
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files
 from ..engine.paths import Choices, proven_path
 from ..engine.qwen_image21.config import read_config
 from ..kernels.operations import operations_for
-from .measure import GIB, peak_ram_gib, timed_ms
-from .workloads import WORKLOADS, Job
+from .measure import GIB, peak_ram_gib
 
 
 def main(contender: str, path: Path) -> None:
@@ -27,12 +28,12 @@ def main(contender: str, path: Path) -> None:
     job = Job(WORKLOADS[0], config, device)
     start, check_s = time.perf_counter(), None
     if contender == "stock":
-        from .stock import Stock
+        from ..engine.doctor.stock import Stock
 
         model: Any = Stock(config, load_file(path, device="cuda"))
     else:
-        ops = operations_for(device)  # imports Triton, and tries one launch
-        check_s = timed_ms(partial(proven_path, Choices(), None, ops, device, torch.bfloat16, config.uses)) / 1e3
+        ops = operations_for(device)  # compiles and loads one kernel
+        check_s = timed_ms(partial(proven_path, Choices(), None, ops, device, torch.bfloat16, config.uses, True)) / 1e3
         model = load(path)
     torch.cuda.synchronize()
     loaded = time.perf_counter()

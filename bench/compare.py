@@ -13,7 +13,11 @@ import torch
 from torch import Tensor
 
 from ..cli import USERS_MISTAKES, tolerate_narrow_encodings
+from ..engine.doctor.clock import median_ms, race_ms
 from ..engine.doctor.findings import machine
+from ..engine.doctor.stock import Stock
+from ..engine.doctor.tables import Row, markdown
+from ..engine.doctor.workloads import WORKLOADS, Job, Workload
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import ModelFiles, find_files, typed_path
 from ..engine.layers import LayerReader
@@ -22,11 +26,11 @@ from ..engine.model import Model, Prefix
 from ..engine.qwen_image21.config import Config, check_quantizable, is_block_linear, read_config
 from ..kernels.formats import FORMAT_OF_PRECISION
 from ..kernels.gpu import available_bytes, resolve_device
-from .measure import GIB, Row, markdown, median_ms, race_ms, vram_cap
+from .backends import require_both_sides_kernels
+from .measure import GIB, vram_cap
 from .qwen import PEER, PEER_WITH_INT8_ATTENTION
 from .random_weights import quantized_by_kitchen
-from .stock import Stock, require_both_sides_kernels
-from .workloads import WORKLOADS, Job, Workload, relative_error, streamed_bytes
+from .workloads import relative_error, streamed_bytes
 
 # Such as a failed self-check, or a lack of VRAM or RAM. They cost their own rows, and not the whole table.
 FAULTS = (RuntimeError, FloatingPointError)

@@ -5,14 +5,15 @@ from pathlib import Path
 
 import torch
 
+from ..engine.doctor.clock import race_ms
+from ..engine.doctor.stock import Stock
+from ..engine.doctor.tables import Row
+from ..engine.doctor.workloads import Job, Workload
 from ..engine.loading import load_denoiser
 from ..engine.memory.prefix_cache import PrefixCache
 from ..engine.qwen_image21.attention import Attending
 from ..engine.qwen_image21.config import Config
-from .measure import Row, race_ms
 from .qwen import PEER
-from .stock import Stock
-from .workloads import Job, Workload
 
 STEPS = 8
 

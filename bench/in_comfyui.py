@@ -1,16 +1,20 @@
 """Times whole KSampler jobs in a real ComfyUI, on the tests' stand-in for the text encoder."""
 
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
+from ..engine.doctor.tables import Row
+from ..engine.doctor.workloads import WORKLOADS
 from ..engine.files.hashes import sha256_of
+from ..engine.paths import PRECISIONS
 from ..engine.qwen_image21.config import Config
 from ..tests.support import workflows
 from ..tests.support.host import Host
-from .measure import Row, peak_ram_gib
+from ..tests.support.judge import describe
+from .measure import peak_ram_gib
 from .random_weights import random_lora, write
-from .workloads import WORKLOADS
 
 STEPS = 25
 LORA, RANK = "lora.safetensors", 64
@@ -53,3 +57,31 @@ def whole_jobs(config: Config, bf16_path: Path, int8_path: Path) -> list[Row]:
             rows.append({"job": name, **figures})
     warm = min(row["job_s"] for row in rows)
     return [row | {"extra_s": row["job_s"] - warm} for row in rows]
+
+
+def _finished(host: Any, graph: dict[str, Any]) -> Any:
+    if (result := host.run(graph)).error:
+        raise SystemExit(f"ComfyUI's job failed: {result.error}\n{result.log}")
+    return result
+
+
+def without_a_compiler(config: Config, int8_path: Path) -> list[Row]:
+    """On the RTX path, with empty caches and no program on the path, as in ComfyUI's portable build."""
+
+    def row(job: str, result: Any, outcome: str) -> Row:
+        ran = "; ".join([*re.findall("QuickDiT opened .*?: (.*)", result.log), *result.warnings])
+        return {"job": job, "ran": ran, "outcome": outcome, "job_s": result.seconds}
+
+    workload, rows = WORKLOADS[1], []
+    with tempfile.TemporaryDirectory() as base:
+        empty = {name: f"{base}/{name}" for name in ("PATH", "HF_ASSETS_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
+        with Host(Path(base), environment={"CC": "/bin/false", "TRITON_OVERRIDE_ARCH": "sm86", **empty}) as host:
+            for precision in PRECISIONS:
+                result = _finished(host, workflows.demo("a red circle on a black background", precision))
+                rows.append(row(f"the demo, {precision}", result, " ".join(describe(result.pictures()[0]))))
+            (host.models / int8_path.name).symlink_to(int8_path)
+            sizes = {"text": workload.text, "side": 16 * workload.side, "references": [[workload.side] * 2] * 2}
+            graph = workflows.sample_file(int8_path.name, config.context_dim, steps=STEPS, slots=[4, 10], **sizes)
+            result = _finished(host, graph)
+            rows.append(row(f"INT8 file, {workload.name}", result, f"{_step_ms(result):.1f} ms a step"))
+    return rows

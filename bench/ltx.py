@@ -13,10 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..engine.doctor.clock import race_ms, timed_ms
+from ..engine.doctor.random_model import QK_NORM
+from ..engine.doctor.tables import Row
 from .attention import CLIP, cudnn_attention
-from .measure import GIB, Row, race_ms, timed_ms, vram_cap
-from .random_weights import QK_NORM, quantized_by_kitchen, with_outlier_rows
-from .stock import require_cuda_backend
+from .backends import require_cuda_backend
+from .measure import GIB, vram_cap
+from .random_weights import quantized_by_kitchen, with_outlier_rows
 from .workloads import relative_error
 
 VIDEO_TOKENS, AUDIO_TOKENS, TEXT_TOKENS = 32_640, 126, 1024

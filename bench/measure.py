@@ -2,12 +2,10 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,56 +13,6 @@ from typing import Any
 import torch
 
 GIB = 2**30
-ROUNDS, ROUND_SECONDS = 2, 1.5
-
-Row = dict[str, Any]
-
-
-def markdown(rows: list[Row]) -> str:
-    def cell(value: object) -> str:
-        return f"{value:.4g}" if isinstance(value, float) else str(value)
-
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *([cell(value) for value in row.values()] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
-
-
-def _wait_for_gpu() -> None:
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-
-
-def timed_ms(work: Callable[[], object]) -> float:
-    _wait_for_gpu()
-    start = time.perf_counter()
-    work()
-    _wait_for_gpu()
-    return (time.perf_counter() - start) * 1e3
-
-
-def repeat(work: Callable[[], object], calls: int) -> None:
-    for _ in range(calls):
-        work()
-
-
-def median_ms(work: Callable[[], object], runs: int = 3) -> float:
-    return statistics.median(timed_ms(work) for _ in range(runs))
-
-
-def _sustained_ms(work: Callable[[], object], seconds: float) -> list[float]:
-    """The later half of a spell of back-to-back calls: a card runs short bursts at a clock it cannot hold."""
-    times: list[float] = []
-    while sum(times) < seconds * 1e3 or len(times) < 2:
-        times.append(timed_ms(work))
-    return times[len(times) // 2 :]
-
-
-def race_ms(works: Mapping[str, Callable[[], object]], seconds: float = ROUND_SECONDS) -> dict[str, float]:
-    """Each one's median. They run in turns, so that a drifting clock favours nobody."""
-    times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(ROUNDS):
-        for name, work in works.items():
-            times[name] += _sustained_ms(work, seconds)
-    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def with_peak(work: Callable[[], Any]) -> tuple[Any, int]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from ..demo import MODEL_PATH, PICTURE_SIDE, prompts
 from ..demo.sampling import draw
 from ..engine import load
+from ..engine.doctor.tables import Row
 from ..engine.paths import PRECISIONS
 from ..tests.support.judge import describe
-from .measure import Row
 
 STEPS, SHOWN_EVERY = 12, 9
 REQUESTS = list(itertools.product(*prompts.CHOICES))

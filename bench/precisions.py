@@ -8,6 +8,9 @@ from pathlib import Path
 import torch
 
 from ..engine import load
+from ..engine.doctor.clock import race_ms, timed_ms
+from ..engine.doctor.tables import Row
+from ..engine.doctor.workloads import WORKLOADS, Job
 from ..engine.loading import load_denoiser
 from ..engine.model import Model
 from ..engine.paths import Choices, proven_path
@@ -15,9 +18,9 @@ from ..engine.qwen_image21.config import Config
 from ..kernels.formats import FORMAT_OF_PRECISION
 from ..kernels.operations import operations_for
 from ..kernels.selfcheck import fault_of
-from .measure import GIB, Row, in_fresh_process, race_ms, timed_ms, with_peak
+from .measure import GIB, in_fresh_process, with_peak
 from .qwen import PEER, Contender
-from .workloads import WORKLOADS, Job, relative_error
+from .workloads import relative_error
 
 # Triton's override compiles for an older generation. Blackwell's path is compiled for this GPU, which emulates it.
 PATHS = [
@@ -43,7 +46,7 @@ def beside_stock(config: Config, peer: Contender, path: Path, device: torch.devi
         """With its kernels compiled."""
         fault_of.cache_clear()
         path = partial(
-            proven_path, Choices(precision), None, operations_for(device), device, torch.bfloat16, config.uses
+            proven_path, Choices(precision), None, operations_for(device), device, torch.bfloat16, config.uses, True
         )
         return timed_ms(path) / 1e3
 
@@ -70,4 +73,3 @@ def on_other_cards(path: Path) -> Iterator[tuple[str, list[Row]]]:
 
     with ThreadPoolExecutor() as pool:  # nothing here is timed
         yield "other cards' paths", [row for rows in pool.map(errors, *zip(*PATHS, strict=True)) for row in rows]
-    yield "sm_89's INT8 GEMM", in_fresh_process("other_card", "89", TRITON_OVERRIDE_ARCH="sm89")

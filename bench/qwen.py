@@ -9,13 +9,16 @@ import torch
 from torch import Tensor
 
 from ..engine import load
+from ..engine.doctor.clock import median_ms, race_ms
+from ..engine.doctor.stock import Stock
+from ..engine.doctor.tables import Row
+from ..engine.doctor.workloads import WORKLOADS, Job
 from ..engine.loading import load_denoiser
 from ..engine.model import Model
 from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.denoiser import Denoiser
-from .measure import GIB, Row, in_fresh_process, median_ms, race_ms, with_peak
-from .stock import Stock
-from .workloads import WORKLOADS, Job, relative_error
+from .measure import GIB, in_fresh_process, with_peak
+from .workloads import relative_error
 
 PEER = "stock INT8"
 PEER_WITH_INT8_ATTENTION = "stock INT8, INT8 attention"
@@ -91,7 +94,7 @@ def cold_starts(bf16_path: Path, int8_path: Path) -> list[Row]:
     with tempfile.TemporaryDirectory() as kernel_cache:
         for name, contender, path in cases:
             free = torch.cuda.mem_get_info()[0] / GIB
-            caches = ("TRITON_CACHE_DIR", "CUDA_CACHE_PATH") if contender == "quickdit" else ()  # the second is NVRTC's
+            caches = ("HF_ASSETS_CACHE", "CUDA_CACHE_PATH") if contender == "quickdit" else ()  # the second is NVRTC's
             result = in_fresh_process("cold_start", contender, path, **dict.fromkeys(caches, kernel_cache))
             result["process_vram_gib"] = free - result.pop("free_vram_gib")  # with CUDA's context and libraries
             rows.append({"contender": name, **result})

@@ -2,30 +2,17 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import torch
-from comfy_kitchen.tensor import QuantizedTensor
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..engine.doctor import random_model
+from ..engine.doctor.stock import KITCHEN_FORMATS, as_kitchens
 from ..engine.qwen_image21.config import HEAD_DIM, Config, is_block_linear
 
-QK_NORM = 2.0  # sharpens attention, and so magnifies any error in q and k
-MODULATION_GAIN = 1.5  # gives scales and gates of about 0.3
 RESIDUAL_WRITERS = ("img_in", "txt_in.out_layer", "attn.to_out.0", "img_mlp.out")
 RESIDUAL_GAIN = 40.0  # with the outliers below, takes the stream's peak to the thousands, as on the real weights
-# For each of our precisions, stock's nearest format: comfy-kitchen's layout, a file's marker, and the layout's options.
-KITCHEN_FORMATS: dict[str, tuple[str, dict[str, object], dict[str, object]]] = {
-    "int8": (
-        "TensorWiseINT8Layout",
-        {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
-        {"per_channel": True, "convrot": True},
-    ),
-    "mxfp8": ("TensorCoreMXFP8Layout", {"format": "mxfp8"}, {}),
-    "int4": ("AsymW4A8Int8Layout", {"format": "asym_w4a8_int8"}, {}),
-    "int4-a4": ("TensorCoreConvRotW4A4Layout", {"format": "convrot_w4a4"}, {}),
-}
 
 
 def _with_outliers(layer: str, weight: Tensor) -> Tensor:
@@ -50,22 +37,10 @@ def with_outlier_rows(weight: Tensor, period: int, factor: float) -> Tensor:
 
 
 def random_weights(config: Config, outliers: bool, device: torch.device) -> dict[str, Tensor]:
-    generator, weights = torch.Generator(device).manual_seed(0), {}
-    for layer, shape in config.layer_shapes().items():
-        weight = torch.randn(shape, generator=generator, device=device) * shape[-1] ** -0.5
-        if layer.endswith(("norm_q", "norm_k")):
-            weight.fill_(QK_NORM)
-        elif layer == "modulation.1":
-            weight *= MODULATION_GAIN
-        elif outliers:
-            weight = _with_outliers(layer, weight)
-        weights[f"{layer}.weight"] = weight.bfloat16()
-    return weights
-
-
-def as_kitchens(weight: Tensor, precision: str) -> Any:
-    layout, _, options = KITCHEN_FORMATS[precision]
-    return QuantizedTensor.from_float(weight.float(), layout, **options)
+    return {
+        f"{layer}.weight": (_with_outliers(layer, weight) if outliers else weight).bfloat16()
+        for layer, weight in random_model.random_layers(config, device)
+    }
 
 
 def quantized_by_kitchen(weights: dict[str, Tensor], precision: str = "int8") -> dict[str, Tensor]:
@@ -78,7 +53,9 @@ def quantized_by_kitchen(weights: dict[str, Tensor], precision: str = "int8") ->
             and weight.ndim == 2
             and "logits" not in key
         ):
-            quantized |= {name: x.contiguous() for name, x in as_kitchens(weight, precision).state_dict(key).items()}
+            quantized |= {
+                name: x.contiguous() for name, x in as_kitchens(weight.float(), precision).state_dict(key).items()
+            }
             quantized[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(marker, dtype=torch.uint8)
     return quantized
 

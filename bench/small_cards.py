@@ -9,13 +9,16 @@ from pathlib import Path
 
 import torch
 
+from ..engine.doctor.clock import median_ms, timed_ms
+from ..engine.doctor.tables import Row
+from ..engine.doctor.workloads import WORKLOADS, Job, Workload
 from ..engine.loading import load_denoiser
 from ..engine.memory.prefix_cache import PrefixCache
 from ..engine.model import Model
 from ..engine.qwen_image21.attention import Attending
 from ..engine.qwen_image21.config import Config
-from .measure import GIB, Row, median_ms, timed_ms, vram_cap
-from .workloads import WORKLOADS, Job, Workload, streamed_bytes
+from .measure import GIB, vram_cap
+from .workloads import streamed_bytes
 
 DEVICE, CONFIG = torch.device("cuda", 0), Config()
 CASES = [

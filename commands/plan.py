@@ -70,13 +70,13 @@ def _model(args: argparse.Namespace) -> dict[str, Any]:
         with open_checkpoint(find_files(args.file)) as checkpoint:
             config = read_config(checkpoint)
             own = files_precision(checkpoint, config)
-    precision, attention, _, notices = planned_path(parse_choices(args.precision, args.attention), own, tuning)
+    precision, attention, _, notices, _ = planned_path(parse_choices(args.precision, args.attention), own, tuning)
     for notice in notices:
         logger.warning(notice)
     prefix = args.text_tokens + args.references * (args.reference_size or args.size)
     sizes = {
         "weights": sum(memory.part_sizes(config, precision, dtype, tuning)),
-        "cache": sum(memory.run_sizes(config, prefix, attention, dtype, tuning)),
+        "cache": sum(memory.run_sizes(config, prefix, attention, dtype)),
         "activations": memory.activation_bytes(config, max(args.size, prefix), precision, True, attention, dtype),
     }
     return {"nbytes": sum(sizes.values()), "regions": [{"name": name, "nbytes": n} for name, n in sizes.items()]}

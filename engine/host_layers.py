@@ -30,7 +30,9 @@ def fits_kernels(shape: tuple[int, ...]) -> bool:
 
 
 def use_of(n: int, k: int, has_bias: bool, tuning: Tuning) -> Use:
-    return Use(Epilogue.BIASED if has_bias else Epilogue.STORE, k, file_order=True, ragged=n % tuning.gemm.columns > 0)
+    return Use(
+        Epilogue.BIASED if has_bias else Epilogue.STORE, k, file_order=True, ragged=tuning.hopper and n % 256 > 0
+    )
 
 
 @cache

@@ -79,12 +79,12 @@ def open_denoiser(
         if choices.precision != "exact":
             check_quantizable(checkpoint, config)
         ops = ops or operations_for(device)
-        path = proven_path(choices, files_precision(checkpoint, config), ops, device, dtype, config.uses)
+        path = proven_path(choices, files_precision(checkpoint, config), ops, device, dtype, config.uses, has_rope=True)
         for notice in [*path.notices, *file_notices(checkpoint, config, path.precision)]:
             warn(notice)
     warn_of_slow_operations(device, warn)
     weights = Residency(WeightSource(files, config, path.precision, dtype, ops.tuning), device, ram or Ram())
-    return Denoiser(config, weights, ops, path, dtype)
+    return Denoiser(config, weights, path.applied_to(ops), path, dtype)
 
 
 def load_denoiser(path: Path, *args: Any, sha256: str | None = None, **kwargs: Any) -> Denoiser:

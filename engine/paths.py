@@ -1,14 +1,15 @@
 """From what the user asked for, what the file holds and what the GPU proves, to the path that runs."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..kernels.formats import FORMAT_OF_PRECISION
 from ..kernels.gpu import Tuning, name_of
-from ..kernels.operations import Operations
-from ..kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of
+from ..kernels.operations import Operations, twins
+from ..kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of, rope_check
 
 PRECISIONS = ("auto", "exact", *FORMAT_OF_PRECISION)
 ATTENTIONS = ("auto", "exact", "8bit")
@@ -26,6 +27,14 @@ class Path(NamedTuple):
     attention: str
     reason: str  # for the precision that was tried first
     notices: list[str]  # each way in which it is not what one would expect
+    torch_rope: bool = False  # the RoPE kernel failed its self-check
+
+    def applied_to(self, ops: Operations) -> Operations:
+        return replace(ops, norm_rope_=twins(ops.tuning).norm_rope_) if self.torch_rope else ops
+
+
+def missing_triton(precision: str, ops: Operations) -> str | None:
+    return ops.missing_triton() if precision != "exact" and FORMAT_OF_PRECISION[precision].NEEDS_TRITON else None
 
 
 def parse_choices(precision: str, attention: str) -> Choices:
@@ -55,6 +64,11 @@ def planned_path(choices: Choices, own: str | None, tuning: Tuning, place: str =
     return Path(precision, attention, reason, notices)
 
 
+def attention_checks(dtype: torch.dtype, has_rope: bool) -> list[Check]:
+    """A prefill attends from floats, also where a step's attention does the norm and RoPE."""
+    return [attention_check(dtype, rope=rope) for rope in sorted({False, has_rope})]
+
+
 def proven_path(
     choices: Choices,
     own: str | None,
@@ -62,9 +76,13 @@ def proven_path(
     device: torch.device,
     dtype: torch.dtype,
     uses: Sequence[Use],
+    has_rope: bool = False,
 ) -> Path:
-    """Raises KernelFault if a path that was asked for by name fails its self-check."""
-    precision, attention, reason, notices = planned_path(choices, own, ops.tuning, name_of(device))
+    """Raises KernelFault if a path that was asked for by name fails its self-check.
+
+    has_rope: the model's norm and RoPE are ours too.
+    """
+    precision, attention, reason, notices, _ = planned_path(choices, own, ops.tuning, name_of(device))
 
     def fails(checks: Sequence[Check], choice: str, instead: str) -> bool:
         fault = next(filter(None, (fault_of(ops, device, check) for check in checks)), None)
@@ -74,11 +92,18 @@ def proven_path(
             notices.append(f"{fault}. QuickDiT goes on with {instead}")
         return bool(fault)
 
+    if problem := missing_triton(precision, ops):
+        if choices.precision == "auto":
+            notices.append(f"QuickDiT runs {precision} as int8, which takes more memory, because {problem}")
+            precision = "int8"
+        else:
+            notices.append(f"QuickDiT runs {precision} on slow torch operations, because {problem}")
+    torch_rope = has_rope and fails([rope_check(dtype)], choices.precision, "torch's RoPE")
     while precision != "exact":
         checks = checks_of(FORMAT_OF_PRECISION[precision].kernels(ops.tuning), dtype, uses)
         if not fails(checks, choices.precision, NEXT[precision]):
             break
         precision = NEXT[precision]
-    if attention == "8bit" and fails([attention_check(dtype)], choices.attention, "exact attention"):
+    if attention == "8bit" and fails(attention_checks(dtype, has_rope), choices.attention, "exact attention"):
         attention = "exact"
-    return Path(precision, attention, reason, notices)
+    return Path(precision, attention, reason, notices, torch_rope)

@@ -4,6 +4,7 @@ Tiles come from this table and never from timing at run time, so the same inputs
 """
 
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from functools import cache
 
 import torch
 
-OLDEST_GENERATION = 80  # Triton has no tensor-core path before Ampere
+OLDEST_GENERATION = 80  # the kernels need Ampere's asynchronous copies, and its bf16
 # Hopper's FP8 sum drops what is under 2^-13 of it. That costs 0.3% for a layer, whose products have both signs. When
 # all have one sign it is 0.6% of 512 products, 3% of 2,048 and 22% of 12,288.
 LONG_SUM = 4096
@@ -19,6 +20,8 @@ LONG_SUM = 4096
 
 @dataclass(frozen=True)
 class GemmTile:
+    """Of Triton's FP8 GEMM on Hopper."""
+
     rows: int
     columns: int
     depth: int
@@ -28,72 +31,53 @@ class GemmTile:
 
 
 @dataclass(frozen=True)
-class AttentionTile:
-    queries: int
-    keys: int  # also how many keys share a scale, and what a run is padded to
-    warps: int
-    stages: int
-    max_registers: int | None = None
-
-
-@dataclass(frozen=True)
 class Tuning:
-    gemm: GemmTile
-    attention: AttentionTile
-    fp8_gemm: GemmTile = GemmTile(rows=128, columns=128, depth=128, warps=8, stages=3)
-    long_fp8_gemm: GemmTile | None = None  # in its place, past LONG_SUM
+    hopper: bool = False  # products run on warpgroups, fed by the copy engine. Others run on warps
     has_fp8: bool = True  # before RTX 40, Triton refuses even to load one
     fast_fp8: bool = False  # as fast as INT8
-    block_scaled: bool = False  # the tensor cores apply MXFP8's exponents themselves
-    descriptors: bool = False  # load tiles through the copy engine (TMA) instead of pointers
-    cuda_gemm: bool = False  # INT8 products run on `gemm/hopper.cu`. On an H100, Triton's loop takes a quarter longer
+    fp8_gemm: GemmTile | None = None
+    long_fp8_gemm: GemmTile | None = None  # in its place, past LONG_SUM
+    block_scaled_stages: int = 0  # of the MXFP8 GEMM's pipeline; none where the tensor cores apply no exponents
     int4_stages: int = 0  # of the INT4 GEMM's pipeline; none where INT4 is only emulated
 
     @property
-    def value_dtype(self) -> torch.dtype:
-        """How attention stores V."""
-        return torch.float8_e4m3fn if self.has_fp8 else torch.float16
+    def block_scaled(self) -> bool:
+        return self.block_scaled_stages > 0
 
 
-# These fit the 99 KB of shared memory that consumer cards have.
-_GEMM = GemmTile(rows=128, columns=128, depth=128, warps=4, stages=3)
-_FP16_ATTENTION = AttentionTile(queries=128, keys=64, warps=8, stages=3, max_registers=255)
-_FP8_ATTENTION = replace(_FP16_ATTENTION, queries=64, warps=4)  # its second sum would spill from the larger tile
-_HOPPER_GEMM = GemmTile(rows=128, columns=256, depth=128, warps=8, stages=4)
-# By compute capability, as in sm_86. Blackwell takes the pointer loops, which an H100 can test.
+_HOPPER_FP8 = GemmTile(rows=128, columns=256, depth=128, warps=8, stages=4)
+# By compute capability, as in sm_86. Consumer cards have 99 KB of shared memory.
 TUNINGS = {
-    80: Tuning(replace(_GEMM, stages=4), _FP16_ATTENTION, has_fp8=False, int4_stages=4),
-    86: Tuning(_GEMM, _FP16_ATTENTION, has_fp8=False, int4_stages=2),
-    89: Tuning(_GEMM, _FP8_ATTENTION, int4_stages=2),
+    80: Tuning(has_fp8=False, int4_stages=4),
+    86: Tuning(has_fp8=False, int4_stages=2),
+    89: Tuning(int4_stages=2),
     90: Tuning(
-        _HOPPER_GEMM,
-        AttentionTile(queries=64, keys=128, warps=4, stages=2, max_registers=168),  # three programs a multiprocessor
-        fp8_gemm=_HOPPER_GEMM,
-        long_fp8_gemm=replace(_HOPPER_GEMM, turns_a_sum=LONG_SUM // 128),  # a sixth slower, so not always
+        hopper=True,
         fast_fp8=True,
-        descriptors=True,
-        cuda_gemm=True,
+        fp8_gemm=_HOPPER_FP8,
+        long_fp8_gemm=replace(_HOPPER_FP8, turns_a_sum=LONG_SUM // 128),  # a sixth slower, so not always
     ),
-    100: Tuning(replace(_GEMM, warps=8, stages=4), _FP8_ATTENTION, fast_fp8=True, block_scaled=True),
-    120: Tuning(_GEMM, _FP8_ATTENTION, fast_fp8=True, block_scaled=True),
+    100: Tuning(fast_fp8=True, block_scaled_stages=4),
+    120: Tuning(fast_fp8=True, block_scaled_stages=3),
 }
 CPU = replace(TUNINGS[90], int4_stages=1)  # the twins compute every precision as it is named
 
 
 def tuning_for(generation: int) -> Tuning:
-    """A generation without a table takes its family's, or else one that asks nothing special of it."""
-    family = 86 if 86 < generation < 89 else 100 if 100 < generation < 110 else generation
-    return TUNINGS.get(family) or Tuning(_GEMM, _FP8_ATTENTION, has_fp8=generation >= 89)
+    """A generation without a table takes the last before it in its family, as sm_121 takes sm_120's. Without one, it
+    takes a table that asks nothing special of it."""
+    family = [known for known in TUNINGS if known // 10 == generation // 10 and known <= generation]
+    return TUNINGS[max(family)] if family else Tuning()
 
 
 def with_short_sums(tuning: Tuning) -> Tuning:
     """For FP8 operands that are not a layer's, and may all have one sign. It is a quarter slower."""
     tile = GemmTile(rows=128, columns=128, depth=256, warps=8, stages=3, turns_a_sum=2)
-    return replace(tuning, fp8_gemm=tile, long_fp8_gemm=None) if tuning.descriptors else tuning
+    return replace(tuning, fp8_gemm=tile, long_fp8_gemm=None) if tuning.hopper else tuning
 
 
 def generation_of(device: torch.device) -> int:
-    """The generation that Triton will compile for, which its own variable can override."""
+    """The generation whose kernels run. Triton's variable makes a newer GPU run an older one's, ours too."""
     if override := os.environ.get("TRITON_OVERRIDE_ARCH"):
         return int(override.removeprefix("sm"))
     major, minor = torch.cuda.get_device_capability(device)
@@ -117,9 +101,28 @@ def name_of(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"the {device.type}"
 
 
+@cache
+def driver_version() -> str:
+    try:
+        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+        return subprocess.check_output(query, text=True, timeout=20).partition("\n")[0].strip()
+    except (OSError, subprocess.SubprocessError):
+        return "unknown, as nvidia-smi does not run"
+
+
+def has_lost_context(device: torch.device) -> bool:
+    """After a kernel's bad access, or a reset by the system, every call to CUDA fails until the process ends."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        return True
+    return False
+
+
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """Triton launches on the current device, whichever device its tensors are on. A caller's autocast would
+    """A kernel launches on the current device, whichever device its tensors are on. A caller's autocast would
     round the sums that torch operations keep in fp32."""
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, torch.no_grad(), torch.autocast(device.type, enabled=False):
@@ -135,5 +138,5 @@ def available_bytes(device: torch.device) -> int:
 
 @cache
 def multiprocessors(device: torch.device) -> int:
-    """Under Triton's interpreter, any count above one exercises a persistent loop."""
+    """In the tests' emulation, any count above one exercises a persistent loop."""
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2

@@ -60,9 +60,10 @@ def _check_source(x: Tensor) -> None:
 
 
 def _operations(device: torch.device) -> Operations:
-    if problem := launch_problem(device):
+    ops = operations_for(device)
+    if problem := launch_problem(device) or ops.missing_triton():
         warnings.warn(f"QuickDiT's MXFP8 runs on slow torch operations: {problem}", stacklevel=3)
-    return operations_for(device)
+    return ops
 
 
 @dataclass(eq=False)

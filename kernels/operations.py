@@ -1,19 +1,29 @@
 """The few operations that a model is written against: as fused kernels, or as their torch twins."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import gpu
+from .attention import kernel as attention_kernel
+from .attention import keys
 from .attention import twin as attention_twin
-from .attention.runs import KeyRun, Queries
+from .attention.segments import KeySegment
+from .common import cuda_launcher
 from .expand import twin as expand_twin
 from .fp8 import twin as fp8_twin
+from .gemm import hopper, int4, warp
 from .gemm import twin as gemm_twin
+from .quantize import rotate
 from .quantize import twin as quantize_twin
+from .rope import NormRope
+from .rope import kernel as rope_kernel
 from .rope import twin as rope_twin
 
 OLDEST_TRITON = (3, 6)
@@ -38,10 +48,13 @@ class Operations:
     expand_low_rank: Callable[..., Tensor]
     quantize_int4: Callable[..., tuple[Tensor, Tensor, Tensor]]
     int4_gemm: Callable[..., None]
-    norm_rope_: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, float], None]
-    quantize_keys: Callable[..., KeyRun]
-    quantize_queries: Callable[..., Queries]
-    attend: Callable[[Queries, KeyRun | None, KeyRun, Tensor], None]
+    norm_rope_: Callable[[Tensor, NormRope], None]
+    quantize_keys: Callable[..., KeySegment]
+    attend: Callable[..., None]
+
+    def missing_triton(self) -> str | None:
+        """Why those of these operations that are written in Triton run as their twins, if they do."""
+        return triton_problem() if self.name == FUSED else None
 
 
 @cache
@@ -61,41 +74,41 @@ def twins(tuning: gpu.Tuning) -> Operations:
         quantize_int4=quantize_twin.quantize_int4,
         int4_gemm=gemm_twin.int4_gemm,
         norm_rope_=rope_twin.norm_rope_,
-        quantize_keys=partial(attention_twin.quantize_keys, tuning=tuning),
-        quantize_queries=attention_twin.quantize_queries,
+        quantize_keys=attention_twin.quantize_keys,
         attend=attention_twin.attend,
     )
 
 
 @cache
 def fused(tuning: gpu.Tuning) -> Operations:
-    # Imported here because Triton may be missing.
-    from .attention import kernel as attention_kernel
-    from .attention import prepare
-    from .expand import kernel as expand_kernel
-    from .fp8 import kernel as fp8_kernel
-    from .gemm import block_scaled, hopper, int4
-    from .gemm import kernel as gemm_kernel
-    from .quantize import kernel as quantize_kernel
-    from .rope import kernel as rope_kernel
+    def in_triton(name: str, module: str, **options: object) -> Callable[..., Any]:
+        """Imported at its first call, since `int8` and attention need no Triton. Without Triton it is the twin:
+        whoever chooses a precision asks `missing_triton`, and warns."""
+
+        @cache
+        def operation() -> Callable[..., Any]:
+            if triton_problem():
+                return getattr(twins(tuning), name)
+            return partial(getattr(import_module(f".{module}", __package__), name), **options)
+
+        return lambda *arguments: operation()(*arguments)
 
     return Operations(
         name=FUSED,
         tuning=tuning,
-        rotate_quantize=quantize_kernel.rotate_quantize,
-        int8_gemm=hopper.int8_gemm if tuning.cuda_gemm else partial(gemm_kernel.row_scaled_gemm, tuning=tuning),
-        quantize_fp8=fp8_kernel.quantize_fp8,
-        fold_exponents=fp8_kernel.fold_exponents,
-        fp8_gemm=partial(gemm_kernel.row_scaled_gemm, tuning=tuning),
-        quantize_mxfp8_=partial(fp8_kernel.quantize_mxfp8_, tuning=tuning),
-        block_scaled_gemm=partial(block_scaled.block_scaled_gemm, tuning=tuning),
-        expand_int4=expand_kernel.expand_int4,
-        expand_low_rank=expand_kernel.expand_low_rank,
-        quantize_int4=quantize_kernel.quantize_int4,
+        rotate_quantize=rotate.rotate_quantize,
+        int8_gemm=hopper.int8_gemm if tuning.hopper else warp.row_scaled_gemm,
+        quantize_fp8=in_triton("quantize_fp8", "fp8.kernel"),
+        fold_exponents=in_triton("fold_exponents", "fp8.kernel"),
+        fp8_gemm=in_triton("fp8_gemm", "gemm.hopper_fp8", tuning=tuning) if tuning.hopper else warp.row_scaled_gemm,
+        quantize_mxfp8_=in_triton("quantize_mxfp8_", "fp8.kernel", tuning=tuning),
+        block_scaled_gemm=in_triton("block_scaled_gemm", "gemm.block_scaled", tuning=tuning),
+        expand_int4=in_triton("expand_int4", "expand.kernel"),
+        expand_low_rank=in_triton("expand_low_rank", "expand.kernel"),
+        quantize_int4=in_triton("quantize_int4", "quantize.int4"),
         int4_gemm=partial(int4.int4_gemm, tuning=tuning),
         norm_rope_=rope_kernel.norm_rope_,
-        quantize_keys=partial(prepare.quantize_keys, tuning=tuning),
-        quantize_queries=prepare.quantize_queries,
+        quantize_keys=keys.quantize_keys,
         attend=partial(attention_kernel.attend, tuning=tuning),
     )
 
@@ -110,7 +123,7 @@ def operations_for(device: torch.device) -> Operations:
 
 @cache
 def launch_problem(device: torch.device) -> str | None:
-    """Why the fused kernels cannot run on this GPU, and what would mend it. None if they can, and on the CPU."""
+    """Why the fused kernels cannot run on this GPU, and what would fix it. None if they can, and on the CPU."""
     if device.type == "cpu":
         return None
     if device.type != "cuda" or torch.version.hip:
@@ -119,22 +132,27 @@ def launch_problem(device: torch.device) -> str | None:
     if (generation := gpu.generation_of(device)) < gpu.OLDEST_GENERATION:
         return f"they need an RTX 30 or newer (compute capability 8.0), and this GPU has {generation / 10}"
     try:
-        import triton
-    except ImportError as error:
-        return f"Triton cannot be imported ({error}). Install `triton`, or `triton-windows` on Windows"
-    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < OLDEST_TRITON:
-        return f"they need Triton 3.6 or newer, and this is {triton.__version__}. Update torch and Triton together"
-    try:
-        # Importing proves little: Triton builds its launcher with the system's C compiler at the first launch.
-        with torch.cuda.device(device):
-            ones = torch.ones(1, 256, dtype=torch.bfloat16, device=device)
-            fused(gpu.tuning_for(generation)).rotate_quantize(ones, None, 0.0)
-            torch.cuda.synchronize()
+        with torch.cuda.device(device):  # not launched: only the self-check may run a kernel for the first time
+            cuda_launcher.load(rotate.rotation_kernel(torch.bfloat16, 256, False, False), device)
     except torch.OutOfMemoryError:
         raise  # passing, so not to be remembered as this GPU's verdict
-    except Exception as error:
+    except (OSError, RuntimeError, AttributeError) as error:
         return (
-            f"Triton could not launch one ({type(error).__name__}: {error}). It needs a current driver, a C compiler "
-            "and Python's headers; ComfyUI's portable build lacks Python's `include` and `libs` folders"
+            f"one could not be compiled and loaded ({error}). Update NVIDIA's driver, and use a torch that is built "
+            "for CUDA 12 or 13"
         )
+    return None
+
+
+@cache
+def triton_problem() -> str | None:
+    """Why the kernels that are written in Triton cannot run, with the command that fixes it."""
+    package = "triton-windows" if sys.platform == "win32" else "triton"
+    fix = f'To install it, run: "{sys.executable}" -m pip install "{package}>=3.6"'
+    try:
+        import triton
+    except (ImportError, OSError) as error:
+        return f"Triton cannot be imported ({error}). {fix}"
+    if tuple(int(part) for part in triton.__version__.split(".")[:2]) < OLDEST_TRITON:
+        return f"Triton must be 3.6 or newer, and this is {triton.__version__}. {fix}"
     return None

@@ -23,8 +23,3 @@ def peak_of(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
 def rounded(x: tl.tensor) -> tl.tensor:
     """An int32 whose low 16 bits are the nearest integer. Adding 1.5 * 2^23 spares the slow conversion unit."""
     return (x + 12582912.0).to(tl.int32, bitcast=True)
-
-
-@triton.jit
-def to_int8(x: tl.tensor, peak: tl.tensor) -> tl.tensor:
-    return rounded(x * (127.0 / tl.maximum(peak, SMALLEST_PEAK))).to(tl.int8)

@@ -1,4 +1,4 @@
-"""Symmetric INT8 rounding in torch. `primitives.py` has the same steps in Triton."""
+"""Symmetric INT8 rounding in torch, as the kernels do it."""
 
 import torch
 from torch import Tensor

@@ -4,9 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..engine.paths import attention_checks
 from ..kernels.attention.workspace import LONGEST
 from ..kernels.operations import launch_problem
-from ..kernels.selfcheck import attention_check, require
+from ..kernels.selfcheck import require
 from .attention_override import MIN_TOKENS, SLOT, override_attention
 from .module import ATTENTION_OPTION
 from .notices import warn
@@ -45,7 +46,8 @@ class QuickDiTAttention(io.ComfyNode):
             warn(f"QuickDiT leaves this model's attention as it is, because its kernels cannot run here: {problem}")
         elif isinstance(model, QuickDiTPatcher):
             denoiser = model.model.denoiser
-            require(denoiser.ops, denoiser.device, attention_check(denoiser.dtype))
+            for check in attention_checks(denoiser.dtype, has_rope=True):
+                require(denoiser.ops, denoiser.device, check)
             model.model_options["transformer_options"].pop(SLOT, None)  # the last node wins, as in that slot
             model.model_options["transformer_options"][ATTENTION_OPTION] = "8bit"
         else:

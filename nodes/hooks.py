@@ -12,6 +12,7 @@ from ..engine.qwen_image21.attention import Attending
 from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.inputs import Prompt
 from ..engine.qwen_image21.layout import as_matrices
+from ..engine.qwen_image21.projections import Projections
 from ..engine.qwen_image21.uncached import Block, WholeSequence
 from .attention_override import SLOT
 from .refusals import refuse
@@ -103,7 +104,8 @@ class HookedSequence(WholeSequence):
         def attn_fn(q: Tensor, k: Tensor, v: Tensor, heads: int, preferred_attention: object = None) -> Tensor:
             """[B, N, H, D] -> [B, N, H * D]."""
             rows = zip(*(y.to(self._denoiser.dtype).contiguous() for y in (q, k, v)), strict=True)
-            return torch.stack([self.attend(row, index, *qkv) for row, qkv in enumerate(rows)]).flatten(2).to(q.dtype)
+            attended = [self.attend(row, index, Projections(*qkv)) for row, qkv in enumerate(rows)]
+            return torch.stack(attended).flatten(2).to(q.dtype)
 
         def original_block(args: dict[str, Any]) -> dict[str, Tensor]:
             has_hooks(given := args["transformer_options"])

@@ -36,7 +36,8 @@ def test_imports_go_one_way(layer):
             elif isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 forbidden = ("quickdit", *(() if layer == "nodes" else HOST_MODULES))
-                assert not any(name.startswith(forbidden) for name in names), path
+                is_peer = path.parent.name == "doctor"  # it races comfy-kitchen, a library that needs no ComfyUI
+                assert not any(x.startswith(forbidden) and not (is_peer and "comfy_kitchen" in x) for x in names), path
 
 
 def test_only_the_promised_names_are_exported_and_the_manual_has_each():
@@ -69,7 +70,7 @@ print(model.step(model.prefill(torch.ones(1, 2, 48), (2, 3)), torch.ones(1, 64, 
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True, **elsewhere)
     assert "[1, 64, 2, 3]" in output
-    assert "torch operations" in output
+    assert ("fused kernels" if torch.cuda.is_available() else "torch operations") in output
 
 
 def test_every_message_in_the_troubleshooting_page_is_one_that_the_product_gives():

@@ -1,7 +1,6 @@
 """The machine, each kernel's self-check, and what each precision would do here."""
 
 import platform
-import subprocess
 import time
 from importlib import metadata
 from typing import Any
@@ -10,26 +9,32 @@ import torch
 
 from ...kernels.formats import FORMAT_OF_PRECISION
 from ...kernels.gemm import Epilogue
-from ...kernels.gpu import generation_of, name_of
+from ...kernels.gpu import driver_version, generation_of, has_lost_context, name_of
 from ...kernels.operations import Operations, launch_problem, operations_for
-from ...kernels.selfcheck import KernelFault, Use, attention_check, checks_of, fault_of
-from ..paths import PRECISIONS, Choices, planned_path, proven_path
+from ...kernels.selfcheck import (
+    Check,
+    KernelFault,
+    Use,
+    attention_check,
+    checks_of,
+    fault_of,
+    forget_crash,
+    has_crashed,
+    rope_check,
+)
+from ..paths import PRECISIONS, Choices, attention_checks, planned_path, proven_path
 from ..qwen_image21.config import Config
 
-PACKAGES = ("quickdit", "triton", "triton-windows", "cuda-bindings", "comfy-kitchen", "safetensors")
+PACKAGES = ("quickdit", "triton", "triton-windows", "comfy-kitchen", "huggingface_hub", "safetensors")
 USES = [*Config().uses, Use(Epilogue.BIASED, Config().width, file_order=True)]  # the last is LTX's
 
 
-def _driver() -> str:
-    try:
-        query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-        return subprocess.check_output(query, text=True, timeout=20).partition("\n")[0].strip()
-    except (OSError, subprocess.SubprocessError):
-        return "unknown, as nvidia-smi does not run"
-
-
 def machine(device: torch.device) -> dict[str, str]:
-    facts = {"gpu": "none", "driver": "none"} if device.type == "cpu" else {"gpu": name_of(device), "driver": _driver()}
+    facts = (
+        {"gpu": "none", "driver": "none"}
+        if device.type == "cpu"
+        else {"gpu": name_of(device), "driver": driver_version()}
+    )
     if device.type == "cuda":
         facts["generation"] = f"sm_{generation_of(device)}"
         facts["vram"] = f"{torch.cuda.get_device_properties(device).total_memory / 2**30:.1f} GiB"
@@ -38,13 +43,24 @@ def machine(device: torch.device) -> dict[str, str]:
     return facts | {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
 
 
-def _kernels(ops: Operations, device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
+def _checks(ops: Operations, dtype: torch.dtype) -> list[Check]:
     used = [planned_path(Choices(precision), None, ops.tuning).precision for precision in FORMAT_OF_PRECISION]
     checks = [c for name in used for c in checks_of(FORMAT_OF_PRECISION[name].kernels(ops.tuning), dtype, USES)]
-    attentions = [attention_check(dtype), attention_check(dtype, 64, masked=True)]
+    others = rope_check(dtype), *attention_checks(dtype, has_rope=True), attention_check(dtype, 64, masked=True)
+    return [*sorted(dict.fromkeys(checks), key=lambda check: check.kernel), *others]
+
+
+def _kernels(ops: Operations, device: torch.device, dtype: torch.dtype, retry: bool) -> list[dict[str, Any]]:
+    """Those that crashed come last, since nothing can be checked after another crash."""
     results = []
-    for check in [*sorted(dict.fromkeys(checks), key=lambda check: check.kernel), *attentions]:
-        start, fault = time.perf_counter(), fault_of(ops, device, check)
+    for check in sorted(_checks(ops, dtype), key=lambda check: has_crashed(ops, device, check)):
+        if retry and not has_lost_context(device):
+            forget_crash(ops, device, check)
+        start = time.perf_counter()
+        try:
+            fault = fault_of(ops, device, check)
+        except KernelFault as crash:
+            fault = str(crash)
         seconds = round(time.perf_counter() - start, 3)
         results.append({"kernel": str(check), "passed": not fault, "fault": fault, "seconds": seconds})
     return results
@@ -52,7 +68,7 @@ def _kernels(ops: Operations, device: torch.device, dtype: torch.dtype) -> list[
 
 def _outcome(choices: Choices, ops: Operations, device: torch.device, dtype: torch.dtype) -> str:
     try:
-        path = proven_path(choices, None, ops, device, dtype, Config().uses)
+        path = proven_path(choices, None, ops, device, dtype, Config().uses, has_rope=True)
     except KernelFault as fault:
         return str(fault)
     kernels = ["torch"] if path.precision == "exact" else FORMAT_OF_PRECISION[path.precision].kernels(ops.tuning)
@@ -60,14 +76,17 @@ def _outcome(choices: Choices, ops: Operations, device: torch.device, dtype: tor
     return ". ".join([runs, *[path.reason] * (choices.precision == "auto"), *path.notices])
 
 
-def examine(device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """`ok` is false if a kernel fails, or if there is a GPU that they cannot run on."""
-    ops, problem = operations_for(device), launch_problem(device)
-    kernels = _kernels(ops, device, dtype)
+def examine(device: torch.device, dtype: torch.dtype, retry: bool = False) -> dict[str, Any]:
+    """`ok` is false if a kernel fails, or if there is a GPU that some cannot run on.
+
+    retry: also run the kernels that crashed CUDA before, which may end this process's use of the GPU.
+    """
+    ops, facts = operations_for(device), machine(device)
+    problem, kernels = launch_problem(device) or ops.missing_triton(), _kernels(ops, device, dtype, retry)
     return {
         "ok": not problem and all(result["passed"] for result in kernels),
-        "machine": machine(device),
-        "operations": f"{ops.name} on {name_of(device)}" + (f". The kernels cannot run: {problem}" if problem else ""),
+        "machine": facts,
+        "operations": f"{ops.name} on {name_of(device)}" + (f". Kernels cannot run: {problem}" if problem else ""),
         "kernels": kernels,
         "precisions": {precision: _outcome(Choices(precision), ops, device, dtype) for precision in PRECISIONS},
     }

@@ -1,10 +1,8 @@
-"""Our kernels beside torch's, at sizes that fit any card."""
+"""Single kernels of ours beside torch's, at sizes that fit any card."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from timeit import Timer
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +15,8 @@ from ...kernels.gpu import running_on
 from ...kernels.operations import operations_for
 from ...kernels.selfcheck import KernelFault, Use, attention_check, fault_of
 from ..paths import Choices, proven_path
+from .clock import race_ms, repeat
+from .tables import Row
 
 CALLS = 8  # between waits for the GPU
 Work = Callable[[], object]
@@ -43,18 +43,12 @@ def _attentions(device: torch.device, dtype: torch.dtype, heads: int, tokens: in
         yield "8bit", partial(quantized_attention, q, k, v)
 
 
-def _seconds(work: Work, device: torch.device) -> float:
-    def burst() -> None:
-        for _ in range(CALLS):
-            work()
-        torch.zeros((), device=device).item()
-
-    burst()  # compiles
-    bursts, seconds = Timer(burst).autorange()
-    return seconds / bursts / CALLS
+def _seconds(work: Work) -> float:
+    work()  # compiles
+    return race_ms({"work": partial(repeat, work, CALLS)}, seconds=0.1)["work"] / CALLS / 1e3
 
 
-def timings(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
+def timings(device: torch.device, dtype: torch.dtype) -> list[Row]:
     """On a GPU, the model's q, k and v product at 1024 x 1024, and its attention there and at 2048 x 2048."""
     tokens, heads = (256, 2) if device.type == "cpu" else (4096, 32)
     races = [(f"linear, {tokens} x {tokens} by {3 * tokens}", 6 * tokens**3, _linears(device, dtype, tokens))]
@@ -67,7 +61,7 @@ def timings(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
         for task, operations, contenders in races:
             seconds: dict[str, float] = {}
             for name, work in contenders:
-                seconds[name] = taken = _seconds(work, device)
+                seconds[name] = taken = _seconds(work)
                 figures = {
                     "ms": taken * 1e3,
                     "tera_ops": operations / taken / 1e12,
@@ -75,8 +69,3 @@ def timings(device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
                 }
                 rows.append({"task": task, "kernel": name} | {key: round(x, 3) for key, x in figures.items()})
     return rows
-
-
-def as_markdown(rows: list[dict[str, Any]]) -> list[str]:
-    lines = [["task", "kernel", "ms", "TOP/s", "over torch"], ["---"] * 5, *(row.values() for row in rows)]
-    return [f"| {' | '.join(map(str, line))} |" for line in lines]

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...kernels.attention.runs import KeyRun
+from ...kernels.attention.segments import KeySegment
 from ...kernels.operations import Operations
 from ...kernels.tensors import Tensors
 from .layout import Segment
+from .projections import Projections
 
 # cuDNN builds a plan for each new length. Prefill meets a length only once, so it would never win that time back.
 PREFILL_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -26,7 +27,7 @@ class FloatRun(Tensors):
     values: Tensor  # [S, H, D]
 
 
-StoredRun = KeyRun | FloatRun
+StoredRun = KeySegment | FloatRun
 
 
 def _torch_sdpa(_block: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -45,9 +46,8 @@ class Attending(NamedTuple):
         return self.kind, self.owner
 
 
-def _attend_in_8_bits(ops: Operations, prefix: KeyRun | None, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
-    target = ops.quantize_keys(k, v)
-    ops.attend(ops.quantize_queries(q, prefix, target), prefix, target, out)
+def _attend_in_8_bits(ops: Operations, prefix: KeySegment | None, own: Projections, out: Tensor) -> Tensor:
+    ops.attend(own.q, prefix, ops.quantize_keys(own.k, own.v, own.k_rope), out, own.q_rope)
     return out
 
 
@@ -61,7 +61,7 @@ def attend_within_prefix(
             end = start + len(segment.positions)
             if segment.text is None and attending.kind == "8bit":
                 earlier = ops.quantize_keys(k[:start], v[:start]) if start else None
-                _attend_in_8_bits(ops, earlier, *(x[start:end] for x in (q, k, v, out)))
+                _attend_in_8_bits(ops, earlier, Projections(q, k, v).of_rows(slice(start, end)), out[start:end])
                 del earlier  # before the next reference's
             else:
                 causal = None if segment.text is None else q.new_ones(end - start, end, dtype=torch.bool).tril(start)
@@ -76,10 +76,11 @@ def store_run(ops: Operations, attending: Attending, k: Tensor, v: Tensor) -> St
 
 
 def attend_from_target(
-    ops: Operations, attending: Attending, prefix: StoredRun | None, block: int, q: Tensor, k: Tensor, v: Tensor
+    ops: Operations, attending: Attending, prefix: StoredRun | None, block: int, own: Projections
 ) -> Tensor:
-    if isinstance(prefix, FloatRun):
-        return attending.sdpa(block, q, torch.cat([prefix.keys, k]), torch.cat([prefix.values, v]), None)
-    if attending.kind == "exact":
-        return attending.sdpa(block, q, k, v, None)
-    return _attend_in_8_bits(ops, prefix, q, k, v, q.new_empty(q.shape))
+    if attending.kind == "8bit" and not isinstance(prefix, FloatRun):
+        return _attend_in_8_bits(ops, prefix, own, own.q.new_empty(own.q.shape))
+    q, k, v = own.as_floats_(ops)
+    if prefix is not None:
+        k, v = torch.cat([prefix.keys, k]), torch.cat([prefix.values, v])
+    return attending.sdpa(block, q, k, v, None)

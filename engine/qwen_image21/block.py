@@ -8,11 +8,13 @@ from torch import Tensor
 
 from ...kernels.formats.linear import Linear, Rows
 from ...kernels.operations import Operations
+from ...kernels.rope import NormRope
 from ...kernels.tensors import Tensors
 from .config import EPS, HEAD_DIM
+from .projections import Projections
 
 PANEL_ROWS = 16384  # of a layer at a time. Fixed, since torch's products give other bits at other sizes
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]  # q, k, v -> the result, each [S, H, D]
+Attention = Callable[[Projections], Tensor]  # -> [S, H, D]
 
 
 @dataclass(frozen=True)
@@ -45,21 +47,20 @@ def _panels(spans: Spans, length: int) -> Iterator[tuple[slice, Modulation]]:
             yield slice(first, min(first + PANEL_ROWS, stop)), modulation
 
 
-def project_heads(ops: Operations, x: Tensor, weights: BlockWeights, spans: Spans, rope: Tensor) -> tuple[Tensor, ...]:
-    """x [S, width] -> q, k and v [S, H, D], as views of one buffer."""
+def project_heads(ops: Operations, x: Tensor, weights: BlockWeights, spans: Spans, rope: Tensor) -> Projections:
+    """x [S, width] -> q, k and v, as views of one buffer."""
     qkv = x.new_empty(len(x), 3 * x.shape[1])
     for rows, modulation in _panels(spans, len(x)):
         weights.qkv.apply(ops, Rows(x[rows], modulation.scale1, EPS), qkv[rows])
     q, k, v = qkv.view(len(x), 3, -1, HEAD_DIM).unbind(1)
-    ops.norm_rope_(q, k, weights.q_norm, weights.k_norm, rope, EPS)
-    return q, k, v
+    return Projections(q, k, v, NormRope(weights.q_norm, rope, EPS), NormRope(weights.k_norm, rope, EPS))
 
 
 def run_block_(
     ops: Operations, x: Tensor, weights: BlockWeights, spans: Spans, rope: Tensor, attend: Attention
 ) -> None:
     """Updates x [S, width] in place."""
-    attended = attend(*project_heads(ops, x, weights, spans, rope)).flatten(1)
+    attended = attend(project_heads(ops, x, weights, spans, rope)).flatten(1)
     for rows, modulation in _panels(spans, len(x)):
         stream = x[rows]
         weights.out.apply(ops, Rows(attended[rows]), stream, modulation.gate1)

@@ -12,7 +12,7 @@ from ...kernels.operations import FUSED, Operations, operations_for
 from ..memory.residency import Residency
 from ..memory.shelf import Shelf
 from ..non_finite import AfterBlock, all_finite, finite_flag, raise_with_cause
-from ..paths import Choices, Path, proven_path
+from ..paths import Choices, Path, missing_triton, proven_path
 from . import memory
 from .attention import Attending, StoredRun, attend_from_target, attend_within_prefix, store_run
 from .block import project_heads, run_block_
@@ -20,6 +20,7 @@ from .config import Config
 from .ends import Ends
 from .inputs import Prompt
 from .layout import Size, rope_table
+from .projections import Projections
 
 OnBlock = Callable[[], None]  # called after each block; it may raise to interrupt
 
@@ -45,7 +46,7 @@ class Denoiser:
         ops, wanted = operations_for(device), Choices(self.path.precision, self.path.attention)
         if wanted.precision == "mxfp8" and ops.tuning != self.ops.tuning:
             raise ValueError(f"this mxfp8 model is laid out for {name_of(self.device)}. Load it again for {device}")
-        proven_path(wanted, None, ops, device, self.dtype, self.config.uses)
+        proven_path(wanted, None, ops, device, self.dtype, self.config.uses, has_rope=True)
         self.ops = ops
         self.weights.move_to(device)
 
@@ -54,11 +55,12 @@ class Denoiser:
 
     def working_bytes(self, tokens: int, attention: str) -> int:
         """What a pass over that many tokens needs of VRAM, besides the weights and prefixes."""
-        path = self.path.precision, self.ops.name == FUSED, attention
+        fused = self.ops.name == FUSED and not missing_triton(self.path.precision, self.ops)
+        path = self.path.precision, fused, attention
         return memory.activation_bytes(self.config, tokens, *path, self.dtype) + memory.SLACK
 
     def run_sizes(self, tokens: int, attention: str) -> list[int]:
-        return memory.run_sizes(self.config, tokens, attention, self.dtype, self.ops.tuning)
+        return memory.run_sizes(self.config, tokens, attention, self.dtype)
 
     def empty_prefix(self, prompt: Prompt, attention: str) -> Shelf:
         return Shelf(self.run_sizes(prompt.tokens, attention), self.device, self.weights.ram)
@@ -106,7 +108,8 @@ class Denoiser:
         rope = rope_table(torch.cat([segment.positions for segment in segments]), self.device)
         spans = [(slice(None), ends.modulate(ends.embed_time(torch.zeros(())))[0])]
 
-        def store_and_attend(block: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def store_and_attend(block: int, projections: Projections) -> Tensor:
+            q, k, v = projections.as_floats_(ops)
             keep(block, store_run(ops, attending, k, v))
             return attend_within_prefix(ops, attending, segments, block, q, k, v)
 
@@ -115,7 +118,8 @@ class Denoiser:
                 if block < self.config.blocks - 1:
                     run_block_(ops, x, weights, spans, rope, partial(store_and_attend, block))
                 else:  # nothing reads the prefix's output, so the last block stops at its keys and values
-                    keep(block, store_run(ops, attending, *project_heads(ops, x, weights, spans, rope)[1:]))
+                    _, k, v = project_heads(ops, x, weights, spans, rope).as_floats_(ops)
+                    keep(block, store_run(ops, attending, k, v))
                 after_block(x)
 
     def _step(

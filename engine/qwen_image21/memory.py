@@ -28,12 +28,12 @@ def part_sizes(config: Config, precision: str, dtype: torch.dtype, tuning: Tunin
     return [ends * dtype.itemsize, *[linears + 2 * HEAD_DIM * dtype.itemsize] * config.blocks]
 
 
-def run_sizes(config: Config, tokens: int, attention: str, dtype: torch.dtype, tuning: Tuning) -> list[int]:
+def run_sizes(config: Config, tokens: int, attention: str, dtype: torch.dtype) -> list[int]:
     """Of one prompt's stored keys and values, block by block."""
     if not tokens:
         return []
     if attention == "8bit":
-        return [size_of(key_regions(config.heads, tokens, HEAD_DIM, tuning))] * config.blocks
+        return [size_of(key_regions(config.heads, tokens, HEAD_DIM))] * config.blocks
     return [2 * tokens * config.width * dtype.itemsize] * config.blocks
 
 

@@ -17,6 +17,7 @@ from .denoiser import Denoiser, OnBlock
 from .ends import Ends
 from .inputs import Prompt
 from .layout import rope_table
+from .projections import Projections
 
 Block = Callable[[Tensor, Tensor], Tensor]  # x [B, N, width], which it may overwrite, and rope [B or 1, N, D / 2, 2]
 
@@ -45,12 +46,12 @@ class WholeSequence:
     def around_block(self, index: int, block: Block, x: Tensor, rope: Tensor) -> Tensor:
         return block(x, rope)
 
-    def attend(self, row: int, block: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """q, k and v [N, H, D] of one batch row."""
+    def attend(self, row: int, block: int, projections: Projections) -> Tensor:
+        """For one batch row."""
         ops, attending = self._denoiser.ops, self._attending_of(row)
-        prefix, target = zip(*(x.tensor_split([self.prefix_length]) for x in (q, k, v)), strict=True)
+        prefix = projections.of_rows(slice(self.prefix_length)).as_floats_(ops)
         run = store_run(ops, attending, *prefix[1:]) if self.prefix_length else None
-        attended = attend_from_target(ops, attending, run, block, *target)
+        attended = attend_from_target(ops, attending, run, block, projections.of_rows(slice(self.prefix_length, None)))
         del run
         return torch.cat([attend_within_prefix(ops, attending, self._segments, block, *prefix), attended])
 

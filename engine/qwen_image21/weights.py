@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Protocol
 
 import torch
+from torch import Tensor
 
+from ...kernels.formats import Quantized
 from ...kernels.formats.dense import DenseLinear
 from ...kernels.formats.linear import Linear
 from ...kernels.gemm import Epilogue
@@ -17,6 +20,35 @@ from . import memory
 from .block import BlockWeights
 from .config import Config
 from .ends import LAYER_OF_FIELD, Ends
+
+
+class Reader(Protocol):
+    def floats(self, layer: str, dtype: torch.dtype) -> Tensor: ...
+
+    def quantized(self, precision: str, *layers: str) -> Quantized: ...
+
+
+def read_part(
+    reader: Reader, part: int, config: Config, precision: str, dtype: torch.dtype, ops: Operations
+) -> Ends | BlockWeights:
+    if not part:
+        return Ends(**{field: reader.floats(layer, dtype) for field, layer in LAYER_OF_FIELD.items()})
+    block = f"transformer_blocks.{part - 1}"
+
+    def linear(epilogue: Epilogue, *names: str) -> Linear:
+        if precision == "exact":
+            return DenseLinear(epilogue, torch.cat([reader.floats(f"{block}.{name}", dtype) for name in names]))
+        return reader.quantized(precision, *(f"{block}.{name}" for name in names)).arrange(ops, epilogue)
+
+    return BlockWeights(
+        hidden=config.hidden,
+        qkv=linear(Epilogue.STORE, "attn.to_q", "attn.to_k", "attn.to_v"),
+        q_norm=reader.floats(f"{block}.attn.norm_q", dtype),
+        k_norm=reader.floats(f"{block}.attn.norm_k", dtype),
+        out=linear(Epilogue.ADD_GATED, "attn.to_out.0"),
+        gate_up=linear(Epilogue.SWIGLU, "img_mlp.gate_up"),
+        down=linear(Epilogue.ADD_GATED, "img_mlp.out"),
+    )
 
 
 class WeightSource:
@@ -45,7 +77,7 @@ class WeightSource:
         with open_checkpoint(self._files) as checkpoint:
             reader = LayerReader(checkpoint, self._config.sources(), edits, device)
             for part in parts:
-                built = self._block(reader, ops, part - 1) if part else self._ends(reader)
+                built = read_part(reader, part, self._config, self._precision, self._dtype, ops)
                 self._require_unchanged()
                 yield part, built
                 del built
@@ -53,24 +85,3 @@ class WeightSource:
     def _require_unchanged(self) -> None:
         if self._files.stamps() != self._stamps:
             raise ValueError(f"{self._files.name} changed on disk after it was checked. Queue the job again")
-
-    def _ends(self, reader: LayerReader) -> Ends:
-        return Ends(**{field: reader.floats(layer, self._dtype) for field, layer in LAYER_OF_FIELD.items()})
-
-    def _block(self, reader: LayerReader, ops: Operations, index: int) -> BlockWeights:
-        block = f"transformer_blocks.{index}"
-
-        def linear(epilogue: Epilogue, *names: str) -> Linear:
-            if self._precision == "exact":
-                return DenseLinear(epilogue, torch.cat([reader.floats(f"{block}.{n}", self._dtype) for n in names]))
-            return reader.quantized(self._precision, *(f"{block}.{name}" for name in names)).arrange(ops, epilogue)
-
-        return BlockWeights(
-            hidden=self._config.hidden,
-            qkv=linear(Epilogue.STORE, "attn.to_q", "attn.to_k", "attn.to_v"),
-            q_norm=reader.floats(f"{block}.attn.norm_q", self._dtype),
-            k_norm=reader.floats(f"{block}.attn.norm_k", self._dtype),
-            out=linear(Epilogue.ADD_GATED, "attn.to_out.0"),
-            gate_up=linear(Epilogue.SWIGLU, "img_mlp.gate_up"),
-            down=linear(Epilogue.ADD_GATED, "img_mlp.out"),
-        )

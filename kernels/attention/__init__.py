@@ -1,1 +1,1 @@
-"""8-bit attention over runs of keys that were quantized apart."""
+"""8-bit attention over segments of keys that were quantized apart."""

@@ -6,6 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from ..common.cuda_launcher import aligned
 from ..gpu import available_bytes, running_on
 from ..operations import DTYPES, Operations, launch_problem, operations_for
 from ..selfcheck import Check, attention_check, require
@@ -23,10 +24,11 @@ def quantized_attention(
     scale: float | None = None,
     budget: float | None = None,
 ) -> Tensor:
-    """softmax(q k^T * scale) v, with q and k in INT8 and v in FP8 (fp16 before RTX 40). It has no backward pass.
+    """softmax(q k^T * scale) v, with q, k, v and the weights in 8-bit integers. It has no backward pass.
 
-    q: [B, H, Sq, D], with D 64 or 128. k and v: [B, H, Sk, D]. They are read in place, at any strides but the last,
-        so [B, S, H * D] needs only a view. The result's memory is in q's order of those two.
+    q: [B, H, Sq, D], with D 64 or 128. k and v: [B, H, Sk, D]. They are read in place if each head is dense and
+        aligned to 16 bytes, so [B, S, H * D] needs only a view.
+        The result's memory is in q's order of those two.
     key_mask: bool [B or 1, Sk], true where a key counts. A row with no such key gives zeros.
     scale: by default 1 / sqrt(D).
     budget: the most bytes of workspace. By default what the GPU has free. The result does not depend on it.
@@ -79,15 +81,15 @@ def attend_in_groups(
     if not q.numel() or not k.numel():
         return torch.zeros_like(q)
     (batch, heads, q_len, head_dim), k_len = q.shape, k.shape[2]
-    q, k, v = (x if x.stride(3) == 1 else x.contiguous() for x in (q, k, v))
+    q, k, v = map(aligned, (q, k, v))
     key_mask = None if key_mask is None else key_mask.to(q.device).expand(batch, -1)
 
-    workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, budget)
+    workspace = plan(batch, heads, q_len, k_len, head_dim, budget)
     if budget is None and q.is_cuda and workspace.nbytes > ALWAYS_FITS:
         # Asked beforehand, since Windows would spill to RAM instead of failing.
-        floor = at_least and max(at_least, plan(1, 1, q_len, k_len, head_dim, ops.tuning, None).nbytes)
+        floor = at_least and max(at_least, plan(1, 1, q_len, k_len, head_dim, None).nbytes)
         free = max(floor, available_bytes(q.device) - q.nbytes)
-        workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, free)
+        workspace = plan(batch, heads, q_len, k_len, head_dim, free)
     out = q.new_empty(batch, q_len, heads, head_dim).transpose(1, 2) if tokens_first else q.new_empty(q.shape)
     while True:
         try:
@@ -99,8 +101,8 @@ def attend_in_groups(
         except torch.OutOfMemoryError:  # free memory may be in pieces
             if workspace.heads_per_group == 1:
                 raise
-        smaller = max(workspace.nbytes // 2, plan(1, 1, q_len, k_len, head_dim, ops.tuning, None).nbytes)
-        workspace = plan(batch, heads, q_len, k_len, head_dim, ops.tuning, smaller)
+        smaller = max(workspace.nbytes // 2, plan(1, 1, q_len, k_len, head_dim, None).nbytes)
+        workspace = plan(batch, heads, q_len, k_len, head_dim, smaller)
 
 
 def _attend(ops: Operations, tensors: list[Tensor], key_mask: Tensor | None, scale: float | None, group: int) -> None:
@@ -111,6 +113,6 @@ def _attend(ops: Operations, tensors: list[Tensor], key_mask: Tensor | None, sca
         rows = slice(row, row + rows_at_once)
         for head in range(0, heads, group):
             q, k, v, out = (x[:, rows, head : head + group] for x in tensors)
-            run = ops.quantize_keys(k, v, None if key_mask is None else key_mask[rows])
-            ops.attend(ops.quantize_queries(q, None, run, scale), None, run, out)
-            del run  # before the next group's is allocated
+            keys = ops.quantize_keys(k, v, None, None if key_mask is None else key_mask[rows])
+            ops.attend(q, None, keys, out, None, scale)
+            del keys  # before the next group's is allocated

@@ -12,13 +12,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..gpu import OLDEST_GENERATION, Tuning, tuning_for
+from ..gpu import OLDEST_GENERATION
+from .segments import TILE
 
 HEAD_DIMS = (64, 128)
 ALIGNMENT = 256
 LONGEST = 2**30  # tokens
-MOST_HEADS_A_LAUNCH = 65535  # a CUDA grid's second dimension
-MOST_ROWS_A_LAUNCH = 2**31 - 1  # heads times tokens: the copy engine's coordinates are 32-bit
+# The kernels count a group's channels and blocks in 32 bits.
+MOST_HEADS_A_GROUP = 65535
+MOST_ROWS_A_GROUP = 2**31 - 1  # heads times tokens
 
 
 class Region(NamedTuple):
@@ -46,27 +48,16 @@ def _laid_out(*tensors: tuple[str, tuple[int, ...], torch.dtype]) -> tuple[Regio
 
 
 @lru_cache(64)
-def key_regions(heads: int, length: int, head_dim: int, tuning: Tuning) -> tuple[Region, ...]:
-    """A `KeyRun`'s tensors."""
-    tile = tuning.attention.keys
-    tiles = -(-length // tile)
+def key_regions(heads: int, length: int, head_dim: int) -> tuple[Region, ...]:
+    """A `KeySegment`'s tensors. Queries need none: the kernel quantizes them as it reads them."""
+    tiles = -(-length // TILE)
     return _laid_out(
-        ("keys", (heads, tiles, tile, head_dim), torch.int8),
+        ("keys", (heads, tiles, head_dim // 16, TILE, 16), torch.int8),
         ("key_scale", (heads, tiles), torch.float32),
         ("key_mean", (heads, head_dim), torch.float32),
-        ("values", (heads, tiles, head_dim, tile), tuning.value_dtype),
+        ("values", (heads, tiles, TILE // 16, head_dim, 16), torch.int8),
         ("value_scale", (heads, head_dim), torch.float32),
         ("value_mean", (heads, head_dim), torch.float32),
-    )
-
-
-@lru_cache(64)
-def query_regions(heads: int, length: int, head_dim: int) -> tuple[Region, ...]:
-    """The tensors of `Queries`."""
-    return _laid_out(
-        ("queries", (heads, length, head_dim), torch.int8),
-        ("query_scale", (heads, length), torch.float32),
-        ("query_bias", (heads, length), torch.float32),
     )
 
 
@@ -86,9 +77,7 @@ def allocate(regions: Sequence[Region], device: torch.device) -> list[Tensor]:
 
 
 @lru_cache(64)
-def plan(
-    batch: int, heads: int, q_len: int, k_len: int, head_dim: int, tuning: Tuning, budget: float | None
-) -> Workspace:
+def plan(batch: int, heads: int, q_len: int, k_len: int, head_dim: int, budget: float | None) -> Workspace:
     """A group is some whole batch rows, or some heads of one."""
     if head_dim not in HEAD_DIMS:
         raise ValueError(f"the head size must be 64 or 128, not {head_dim}")
@@ -99,10 +88,9 @@ def plan(
         raise ValueError(f"budget must be a number of bytes, not {budget}")
 
     def regions(group: int) -> tuple[Region, ...]:
-        keys = key_regions(group, k_len, head_dim, tuning)
-        return keys + tuple(r._replace(offset=size_of(keys) + r.offset) for r in query_regions(group, q_len, head_dim))
+        return key_regions(group, k_len, head_dim)
 
-    most = min(MOST_HEADS_A_LAUNCH, MOST_ROWS_A_LAUNCH // (max(q_len, k_len) + tuning.attention.keys), batch * heads)
+    most = min(MOST_HEADS_A_GROUP, MOST_ROWS_A_GROUP // (max(q_len, k_len) + TILE), batch * heads)
     if budget is not None and size_of(regions(most)) > budget:
         if (one_head := size_of(regions(1))) > budget:
             raise torch.OutOfMemoryError(f"attention needs {one_head:,} bytes for one head, and has {int(budget):,}")
@@ -122,10 +110,10 @@ def attention_workspace(
     """What `quantized_attention` allocates besides its output. It needs no GPU.
 
     budget: the most bytes to use, by working through the heads in groups.
-    generation: the GPU's compute capability, as 86 for 8.6. Before 89, values take two bytes and not one.
+    generation: the GPU's compute capability, as 86 for 8.6. Every one needs the same bytes.
     """
     if generation < OLDEST_GENERATION:
         raise ValueError(f"generation must be a compute capability of {OLDEST_GENERATION} or more, not {generation}")
     # As Python's, since NumPy's would wrap.
     batch, heads, q_len, k_len, head_dim = map(operator.index, (batch, heads, q_len, k_len, head_dim))
-    return plan(batch, heads, q_len, k_len, head_dim, tuning_for(generation), budget)
+    return plan(batch, heads, q_len, k_len, head_dim, budget)

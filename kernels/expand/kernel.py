@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common import triton_launcher
 from ..hadamard import GROUP
 from ..nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP
 from ..primitives import rounded
@@ -86,8 +87,14 @@ def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:
     groups = out.numel() // CODEBOOK_GROUP
     if len(packed) % (len(codebooks) * CODEBOOK_ROWS):
         raise ValueError(f"{len(codebooks)} codebooks cannot each have whole runs of {CODEBOOK_ROWS} of {len(packed)}")
-    expand_int4_kernel[(groups // (THREADS.value * TURNS.value),)](
-        packed.view(torch.int64), steps, codebooks, out.view(torch.int32), sharing=groups // len(codebooks)
+    triton_launcher.launch(
+        expand_int4_kernel,
+        (groups // (THREADS.value * TURNS.value),),
+        packed.view(torch.int64),
+        steps,
+        codebooks,
+        out.view(torch.int32),
+        sharing=groups // len(codebooks),
     )
     return out
 
@@ -96,7 +103,17 @@ def expand_low_rank(
     packed: Tensor, multiples: Tensor, scale: Tensor, up: Tensor, down: Tensor, int8_scale: Tensor
 ) -> Tensor:
     out = _new_codes(packed, multiples, scale, up, down, int8_scale)
-    expand_low_rank_kernel[(out.shape[1] // INT4_GROUP, len(out) // INT4_GROUP)](
-        packed, multiples, scale, up, down, int8_scale, out, K=out.shape[1], rank=len(down)
+    triton_launcher.launch(
+        expand_low_rank_kernel,
+        (out.shape[1] // INT4_GROUP, len(out) // INT4_GROUP),
+        packed,
+        multiples,
+        scale,
+        up,
+        down,
+        int8_scale,
+        out,
+        K=out.shape[1],
+        rank=len(down),
     )
     return out

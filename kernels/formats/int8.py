@@ -26,6 +26,8 @@ class Int8Linear(Linear):
 
 @dataclass(frozen=True)
 class RotatedInt8(QuantizedByRows):
+    NEEDS_TRITON = False
+
     codes: Tensor  # int8 [N, K]
     scale: Tensor  # fp32 [N]
 

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -37,6 +37,8 @@ def is_near(edited: Tensor, before: Tensor) -> bool:
 @dataclass(frozen=True)
 class Quantized(Tensors, ABC):
     """A weight [N, K], or some of its rows, with the numbers and in the order that a file has."""
+
+    NEEDS_TRITON: ClassVar[bool] = True
 
     @classmethod
     @abstractmethod

@@ -3,6 +3,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common import triton_launcher
 from ..gpu import Tuning
 from ..primitives import magnitude_bits
 from ..quantize.rows import LARGEST_CHUNK, load_row, row_options
@@ -108,7 +109,7 @@ def fold_exponents_kernel(
 
 def quantize_fp8(x: Tensor, modulation: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     codes, scale = x.new_empty(x.shape, dtype=FP8), x.new_empty(len(x), dtype=torch.float32)
-    quantize_fp8_kernel[(len(x),)](x, modulation, codes, scale, eps=eps, **row_options(x))
+    triton_launcher.launch(quantize_fp8_kernel, (len(x),), x, modulation, codes, scale, eps=eps, **row_options(x))
     return codes, scale
 
 
@@ -119,7 +120,9 @@ def quantize_mxfp8_(
     if x.stride(1) != 1 or not (codes.is_contiguous() and swizzled.is_contiguous()):
         raise ValueError(f"x and its codes need dense rows: got strides {x.stride()}, {codes.stride()}")
     part = PART_OF_A_ROW if modulation is None else max(PART_OF_A_ROW, triton.next_power_of_2(width))
-    quantize_mxfp8_kernel[(swizzled_shape(rows, width)[0] * triton.cdiv(width, part),)](
+    triton_launcher.launch(
+        quantize_mxfp8_kernel,
+        (swizzled_shape(rows, width)[0] * triton.cdiv(width, part),),
         x,
         modulation,
         codes if tuning.has_fp8 else codes.view(torch.uint8),
@@ -138,5 +141,15 @@ def fold_exponents(codes: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(f"codes {tuple(codes.shape)} and exponents {tuple(exponents.shape)} must be dense, and agree")
     top, folded, (rows, blocks) = exponents.amax(1), torch.empty_like(codes), exponents.shape
     at_once = LARGEST_CHUNK // e8m0.BLOCK
-    fold_exponents_kernel[(triton.cdiv(rows * blocks, at_once),)](codes, exponents, top, folded, rows, blocks, at_once)
+    triton_launcher.launch(
+        fold_exponents_kernel,
+        (triton.cdiv(rows * blocks, at_once),),
+        codes,
+        exponents,
+        top,
+        folded,
+        rows,
+        blocks,
+        at_once,
+    )
     return folded, powers_of(top)

@@ -2,7 +2,10 @@
 
 from enum import IntEnum
 
+import torch
 from torch import Tensor
+
+from ..common.cuda_launcher import aligned
 
 # A SwiGLU weight alternates this many gate rows with as many up rows, so one thread holds both halves of a product.
 SWIGLU_RUN = 64
@@ -30,12 +33,17 @@ def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: 
     return m, n, k
 
 
-def in_pairs(vector: Tensor | None, out: Tensor, epilogue: Epilogue) -> Tensor | None:
-    """As the CUDA kernels read it: two values of out's type at a time. A bad pointer there would end CUDA's context."""
+def checked_scale(scale: Tensor, operand: Tensor) -> Tensor:
+    """As the CUDA kernels read it."""
+    if scale.dtype != torch.float32 or scale.device != operand.device or len(scale) < len(operand):
+        raise ValueError(f"the scales must be float32 on {operand.device}, one for each row")
+    return aligned(scale)
+
+
+def checked_vector(vector: Tensor | None, out: Tensor, epilogue: Epilogue) -> Tensor | None:
+    """As the CUDA kernels read it, in out's type."""
     if epilogue not in (Epilogue.ADD_GATED, Epilogue.BIASED):
         return None
-    if vector is None or vector.device != out.device:
-        raise ValueError(f"{epilogue.name} needs a vector on {out.device}")
-    if vector.dtype == out.dtype and vector.is_contiguous() and not vector.storage_offset() % 2:
-        return vector
-    return vector.to(out.dtype, copy=True)
+    if vector is None or vector.device != out.device or len(vector) < out.shape[1]:
+        raise ValueError(f"{epilogue.name} needs a vector of {out.shape[1]} on {out.device}")
+    return aligned(vector, out.dtype)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common import triton_launcher
 from ..gpu import Tuning
 from . import Epilogue, checked_sizes
 from .tiles import finish, store_tile, tile_corner
@@ -62,7 +63,9 @@ def block_scaled_gemm(
     m, n, k = checked_sizes(a, b, out, epilogue, TILE.value)
     if n % TILE.value:
         raise ValueError(f"b needs a multiple of {TILE.value} rows, not {n}")
-    block_scaled_gemm_kernel[(triton.cdiv(m, TILE.value) * (n // TILE.value),)](
+    triton_launcher.launch(
+        block_scaled_gemm_kernel,
+        (triton.cdiv(m, TILE.value) * (n // TILE.value),),
         a,
         b,
         out,
@@ -75,5 +78,5 @@ def block_scaled_gemm(
         out_stride=out.stride(0),
         EPILOGUE=int(epilogue),
         num_warps=8,
-        num_stages=tuning.gemm.stages,
+        num_stages=tuning.block_scaled_stages,
     )

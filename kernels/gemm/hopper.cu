@@ -5,13 +5,15 @@
 // while one thread of a third has the copy engine load ahead, into the next tile too. The two blocks of a cluster
 // take tiles of the same columns, and each loads half of that weight for both.
 
-#include "hopper.cuh"
+#include "hopper_instructions.cuh"
 #include "tiles.cuh"
 
 constexpr int BM = 128, BN = 256, BK = 128, STAGES = 4, CLUSTER = 2;
-constexpr int WORKER_WARPS = 8, THREADS = 32 * WORKER_WARPS + 128;
+constexpr int WORKER_WARPS = THREADS / 32 - 4;
 constexpr int STAGE_BYTES = (BM + BN) * BK;
 constexpr int BOX_BYTES = 16 * 128, BOX_PAIRS = 128 / sizeof(OUT);  // a warp stores its 16 rows in such boxes
+
+typedef int Sums[BN / 8][4];  // of each 8 columns a thread holds 2, in two rows that are 8 apart
 
 // Shared memory: the stages, two boxes for each warp, and two barriers for each stage. Each side counts its own turns.
 struct Shared {
@@ -28,11 +30,10 @@ struct Shared {
 
 // Calls `visit(m, n)` with the corner of each tile of this block. One may lie wholly below the last row.
 template <typename Visit> DEVICE void for_each_tile(int M, int N, Visit visit) {
-    const int rows = (M - 1) / (CLUSTER * BM) + 1, columns = (N - 1) / BN + 1, band = BAND / CLUSTER;
-    for (int tile = blockIdx.x / CLUSTER; tile < rows * columns; tile += gridDim.x / CLUSTER) {
-        const int first = tile / (band * columns) * band, within = tile % (band * columns);
-        const int height = min(rows - first, band);
-        visit(((first + within % height) * CLUSTER + int(blockIdx.x % CLUSTER)) * BM, within / height * BN);
+    const int rows = (M - 1) / (CLUSTER * BM) + 1, columns = (N - 1) / BN + 1;
+    for (int index = blockIdx.x / CLUSTER; index < rows * columns; index += gridDim.x / CLUSTER) {
+        const Tile tile = tile_at(index, rows, columns, BAND / CLUSTER);
+        visit((tile.row * CLUSTER + int(blockIdx.x % CLUSTER)) * BM, tile.column * BN);
     }
 }
 
@@ -62,13 +63,13 @@ struct Factors {
         }
     }
 
-    DEVICE float2 scaled(const int (&sums)[BN / 2], int i, int row, float2 by) const {
-        return {sums[4 * i + 2 * row] * row_scale[row] * by.x, sums[4 * i + 2 * row + 1] * row_scale[row] * by.y};
+    DEVICE float2 scaled(const Sums& sums, int i, int row, float2 by) const {
+        return {sums[i][2 * row] * row_scale[row] * by.x, sums[i][2 * row + 1] * row_scale[row] * by.y};
     }
 };
 
 // This thread's two pairs in the output's `i`th eight columns.
-DEVICE void finish(OUT (&pairs)[2], const int (&sums)[BN / 2], const Factors& factors, int i) {
+DEVICE void finish(OUT (&pairs)[2], const Sums& sums, const Factors& factors, int i) {
     if (EPILOGUE == SWIGLU) i += i / 8 * 8;  // 64 gate columns, then 64 up columns
     const float2 scale = factors.scale.at(i);
     const float2 bias = EPILOGUE == BIASED ? factors.vector.at(i) : float2{};
@@ -85,7 +86,7 @@ DEVICE void finish(OUT (&pairs)[2], const int (&sums)[BN / 2], const Factors& fa
 }
 
 // A warp's 16 rows from (m, n) on. It fills one of its boxes while the engine empties the other.
-DEVICE void store(const TensorMap& out, int m, int n, const int (&sums)[BN / 2], Factors& factors, u32 boxes) {
+DEVICE void store(const TensorMap& out, int m, int n, const Sums& sums, Factors& factors, u32 boxes) {
     constexpr int EIGHTS = BOX_PAIRS / 4, INPUTS = EPILOGUE == SWIGLU ? 2 : 1;
     const int lane = threadIdx.x % 32;
     if (EPILOGUE == ADD_GATED)
@@ -103,7 +104,7 @@ DEVICE void store(const TensorMap& out, int m, int n, const int (&sums)[BN / 2],
             UNROLLED for (int row = 0; row < 2; row++)
                 *(OUT*)__cvta_shared_to_generic(swizzled + 8 * row * 128) = pairs[row];
         }
-        publish_box();
+        publish_shared();
         // Added by the engine, not for a race, as each element has one writer, but so that we wait for no load.
         const int column = n / INPUTS + index * 2 * BOX_PAIRS;
         if (lane == 0) EPILOGUE == ADD_GATED ? add_box(out, m, column, box) : store_box(out, m, column, box);
@@ -114,8 +115,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const __grid_constant__ TensorMap out,
     const float* __restrict__ a_scale, const float* __restrict__ b_scale, const OUT* __restrict__ vector,
     int M, int N, int K) {
-    extern __shared__ __align__(1024) char memory[];
-    const Shared shared{u32(__cvta_generic_to_shared(memory))};
+    const Shared shared{shared_address(shared_memory)};
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // so that the compiler knows it is uniform
     if (threadIdx.x < STAGES) {
         init_barrier(shared.full(threadIdx.x), 1);
@@ -129,7 +129,7 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 
         if (threadIdx.x != 32 * WORKER_WARPS) return;
         const int half = blockIdx.x % CLUSTER * BN / 2;
         for_each_tile(M, N, [&](int m, int n) {
-            _Pragma("unroll 1") for (int k = 0; k < K; k += BK, turn++) {
+            NOT_UNROLLED for (int k = 0; k < K; k += BK, turn++) {
                 shared.await_empty(turn);
                 expect_bytes(shared.full(turn), STAGE_BYTES);
                 load_box(shared.a(turn), a, m, k, shared.full(turn));
@@ -140,12 +140,17 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 
         for (int stage = 0; stage < STAGES; stage++) shared.await_empty(turn++);
     } else {
         take_registers();
-        int sums[BN / 2] = {};  // never read, but without the zeros NVRTC 12.8 waits after every product
+        Sums sums = {};  // never read, but without the zeros NVRTC 12.8 waits after every product
         for_each_tile(M, N, [&](int m, int n) {
             Factors factors(a_scale, b_scale, vector, m + 16 * warp, n, M, N);
-            _Pragma("unroll 1") for (int k = 0; k < K; k += BK, turn++) {
+            NOT_UNROLLED for (int k = 0; k < K; k += BK, turn++) {
                 shared.await_full(turn);
-                multiply(sums, shared.a(turn) + warp / 4 * 64 * BK, shared.b(turn), k > 0);
+                const u64 of_a = swizzled_operand(shared.a(turn) + warp / 4 * 64 * BK);
+                begin_products();
+                UNROLLED for (int step = 0; step < BK / 32; step++)
+                    multiply_int8(sums, of_a + 2 * step, swizzled_operand(shared.b(turn)) + 2 * step, k > 0 | step);
+                commit_products();
+                await_products(sums);
                 if (threadIdx.x % 32 < CLUSTER) arrive_in_block(shared.empty(turn), threadIdx.x % 32);
             }
             store(out, m + 16 * warp, n, sums, factors, shared.box(2 * warp));

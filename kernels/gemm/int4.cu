@@ -7,7 +7,7 @@
 
 #include "tiles.cuh"
 
-constexpr int TILE = 128, ROW_BYTES = 128, THREADS = 256, GROUPS = 4;
+constexpr int TILE = 128, ROW_BYTES = 128, GROUPS = 4;
 
 struct Stage {
     uint4 a[TILE][ROW_BYTES / 16], b[TILE][ROW_BYTES / 16];  // chunk c of row r is at c ^ (r % 8): no bank conflicts
@@ -15,49 +15,24 @@ struct Stage {
     signed char b_multiples[TILE][GROUPS];
 };
 
-__device__ unsigned shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
-
-__device__ void copy_16_async(void* to, const void* from) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
-__device__ void copy_4_async(void* to, const void* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(to)), "l"(from) : "memory");
-}
-
 // One turn's bytes of the rows from `first` on. Rows past `last` repeat it, which keeps branches out of the loop.
 __device__ void copy_tile(uint4 (&tile)[TILE][8], const char* rows, int row_bytes, int first, int last, int turn) {
 #pragma unroll
     for (int pass = 0; pass < TILE * 8 / THREADS; pass++) {
         const int row = pass * (THREADS / 8) + threadIdx.x / 8, chunk = threadIdx.x % 8;
         const char* from = rows + (long long)min(first + row, last) * row_bytes + turn * ROW_BYTES + chunk * 16;
-        copy_16_async(&tile[row][chunk ^ row % 8], from);
+        copy_16_async(shared_address(&tile[row][chunk ^ row % 8]), from);
     }
 }
 
 // 16 rows of 32 bytes: a's operand, or the operands {0, 2} and {1, 3} for b's two runs of 8 rows.
 __device__ void load_operand(unsigned (&words)[4], const uint4 (&tile)[TILE][8], int first, int group) {
     const int lane = threadIdx.x % 32, row = first + lane % 16, chunk = 2 * group + lane / 16;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(shared_address(&tile[row][chunk ^ row % 8])) : "memory");
+    load_matrices(words, shared_address(&tile[row][chunk ^ row % 8]));
 }
 
 // The sums start from the bits of 1.5 * 2^23, so they are floats already, and need no slow conversion.
 constexpr float OFFSET = 12582912.0f;
-__device__ void multiply_int4(int (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    asm("mma.sync.aligned.m16n8k64.row.col.s32.s4.s4.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%10, %10, %10, %10};"
-        : "=r"(sums[0]), "=r"(sums[1]), "=r"(sums[2]), "=r"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "r"(__float_as_int(OFFSET)));
-}
-
-__device__ void multiply_add_bf16(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
-        "{%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
 
 // A warp makes 64 rows of 16 columns in each half of the tile, so a thread holds both factors of SwiGLU's products.
 // sums[i][j][e] is the output at row_of(i, e / 2) and column_of(j) + e % 2.
@@ -81,11 +56,12 @@ __device__ void add_turn(Sums& sums, const Stage& stage) {
             const int i = tile % 4, j = tile / 4;
             const unsigned b0 = b[j / 2][j % 2], b1 = b[j / 2][j % 2 + 2];
             if (BRANCH) {
-                multiply_add_bf16(sums[i][j], a[i], b0, b1);
+                mma_bf16(sums[i][j], a[i], b0, b1);
                 continue;
             }
-            int products[4];
-            multiply_int4(products, a[i], b0, b1);
+            const int start = __float_as_int(OFFSET);
+            int products[4] = {start, start, start, start};
+            mma_int4(products, a[i], b0, b1);
 #pragma unroll
             for (int e = 0; e < 4; e++) {
                 const float multiple = stage.b_multiples[column_of(j) + e % 2][group];
@@ -96,8 +72,6 @@ __device__ void add_turn(Sums& sums, const Stage& stage) {
     }
 }
 
-__device__ float swiglu(float gate, float up) { return __fdividef(gate, 1 + __expf(-gate)) * up; }
-
 // `out` and `vector` start at the tile's corner, and `stride` counts pairs.
 __device__ void finish(const Sums& sums, OUT* out, long long stride, int rows, int epilogue, const OUT* vector) {
 #pragma unroll
@@ -107,7 +81,7 @@ __device__ void finish(const Sums& sums, OUT* out, long long stride, int rows, i
         float x = sums[i][j][2 * half], y = sums[i][j][2 * half + 1];
         OUT& place = out[row * stride + column];
         if (epilogue == SWIGLU) {
-            x = swiglu(x, sums[i][j | 2][2 * half]), y = swiglu(y, sums[i][j | 2][2 * half + 1]);
+            x = silu(x) * sums[i][j | 2][2 * half], y = silu(y) * sums[i][j | 2][2 * half + 1];
         } else if (epilogue == ADD_GATED) {
             const float2 gate = vector[column].get(), before = place.get();
             x = fmaf(x, gate.x, before.x), y = fmaf(y, gate.y, before.y);
@@ -123,10 +97,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int4_gemm_kernel(
     const char* a, const float* a_scales, const char* projected, const char* b, const char* b_multiples,
     const float* b_scale, const char* up, OUT* out, const OUT* vector, long long out_stride, int M, int N, int K,
     int rank, int epilogue) {
-    extern __shared__ __align__(128) Stage stages[];
-    const int band_tiles = BAND * (N / TILE), first = blockIdx.x / band_tiles * BAND, tile = blockIdx.x % band_tiles;
-    const int height = min((M + TILE - 1) / TILE - first, BAND);
-    const int m = (first + tile % height) * TILE, n = tile / height * TILE;
+    Stage* stages = (Stage*)shared_memory;
+    const Tile tile = tile_at(blockIdx.x, (M + TILE - 1) / TILE, N / TILE);
+    const int m = tile.row * TILE, n = tile.column * TILE;
     const int int4_turns = K / (2 * ROW_BYTES), turns = int4_turns + 2 * rank / ROW_BYTES;
 
     auto start_copies = [&](int turn) {
@@ -136,16 +109,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int4_gemm_kernel(
             copy_tile(stage.a, a, K / 2, m, M - 1, turn);
             copy_tile(stage.b, b, K / 2, n, N - 1, turn);
             auto scales_at = [&](int of_row) { return ((long long)of_row * int4_turns + turn) * GROUPS; };
-            if (threadIdx.x < TILE) copy_16_async(stage.a_scales[row], a_scales + scales_at(min(m + row, M - 1)));
-            else copy_4_async(stage.b_multiples[row], b_multiples + scales_at(n + row));
+            if (threadIdx.x < TILE)
+                copy_16_async(shared_address(stage.a_scales[row]), a_scales + scales_at(min(m + row, M - 1)));
+            else copy_4_async(shared_address(stage.b_multiples[row]), b_multiples + scales_at(n + row));
         } else if (turn < turns) {
             copy_tile(stage.a, projected, 2 * rank, m, M - 1, turn - int4_turns);
             copy_tile(stage.b, up, 2 * rank, n, N - 1, turn - int4_turns);
         }
-        asm volatile("cp.async.commit_group;" ::: "memory");
+        commit_copies();
     };
     auto arrived = [&](int turn) -> const Stage& {
-        asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
+        await_copies<STAGES - 2>();
         __syncthreads();  // also: every warp has left the stage that the next copies overwrite
         start_copies(turn + STAGES - 1);
         return stages[turn % STAGES];

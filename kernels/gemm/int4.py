@@ -1,25 +1,17 @@
 """Launches `int4.cu`. Triton has no 4-bit integer type."""
 
-from ctypes import c_int, c_longlong
-from functools import cache
+from ctypes import c_longlong
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from .. import nvrtc
+from ..common import cuda_launcher
 from ..gpu import Tuning
-from . import Epilogue, checked_sizes, in_pairs
+from . import Epilogue, checked_sizes, checked_vector
 
 SOURCE = Path(__file__).with_suffix(".cu")
 TILE, ROW_BYTES, THREADS = 128, 128, 256
 STAGE_BYTES = TILE * (2 * ROW_BYTES + 4 * 4 + 4)
-
-
-@cache
-def _kernel(device: torch.device, dtype: torch.dtype, stages: int) -> nvrtc.Kernel:
-    definitions = {"OUT": str(dtype).removeprefix("torch."), "STAGES": stages}
-    return nvrtc.Kernel(SOURCE, "int4_gemm_kernel", definitions, stages * STAGE_BYTES, device)
 
 
 def int4_gemm(
@@ -42,7 +34,9 @@ def int4_gemm(
         raise ValueError(f"b needs a multiple of {TILE} rows and of {ROW_BYTES // 2} in rank, not {n} and {rank}")
     if any(not x.is_contiguous() or x.data_ptr() % 16 for x in operands) or (out.stride(0) | out.storage_offset()) % 2:
         raise ValueError("the operands must be dense and aligned to 16 bytes, and out's rows to two values")
-    vector = in_pairs(vector, out, epilogue)
-    pointers = map(nvrtc.pointer, (*operands, out, vector))
-    sizes = [c_longlong(out.stride(0)), *map(c_int, (m, n, 2 * row_bytes, rank, epilogue))]
-    _kernel(a.device, out.dtype, tuning.int4_stages).launch(-(-m // TILE) * (n // TILE), THREADS, [*pointers, *sizes])
+    stages, vector = tuning.int4_stages, checked_vector(vector, out, epilogue)
+    kernel = cuda_launcher.kernel(
+        SOURCE, "int4_gemm_kernel", THREADS, stages * STAGE_BYTES, OUT=out.dtype, STAGES=stages
+    )
+    sizes = c_longlong(out.stride(0)), m, n, 2 * row_bytes, rank, epilogue
+    kernel.launch(a.device, -(-m // TILE) * (n // TILE), *operands, out, vector, *sizes)

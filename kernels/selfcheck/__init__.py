@@ -1,6 +1,7 @@
 """Before its first use in a process, a kernel must give answers that were worked out by hand.
 
 It is the loaded kernel that answers, since a driver can change code as it loads it. No switch overrides a failure.
+Once for a GPU, a GEMM and attention must also agree with their twins under full load.
 """
 
 from collections.abc import Iterable, Sequence
@@ -8,12 +9,14 @@ from functools import cache
 
 import torch
 
-from ..gpu import LONG_SUM, name_of, running_on
+from ..gpu import LONG_SUM, has_lost_context, name_of, running_on
 from ..operations import Operations
-from . import attention, gemm, quantizers
+from . import attention, full_load, gemm, history, quantizers, rope
 from .answers import Check, Use, diagnose
 
-_ASKERS = {"attention": attention} | {kernel: asker for asker in (gemm, quantizers) for kernel in asker.RUNNERS}
+_ASKERS = {"attention": attention, "norm_rope": rope}
+_ASKERS |= {kernel: asker for asker in (gemm, quantizers) for kernel in asker.RUNNERS}
+RESTART = "Restart ComfyUI, or the program that uses QuickDiT"
 
 
 class KernelFault(RuntimeError):
@@ -35,25 +38,60 @@ def checks_of(kernels: Sequence[str], dtype: torch.dtype, uses: Iterable[Use]) -
     return list(dict.fromkeys(check(name, use) for use in uses for name in kernels))
 
 
-def attention_check(dtype: torch.dtype, head_dim: int = 128, masked: bool = False) -> Check:
-    return Check("attention", dtype, width=head_dim, masked=masked)
+def attention_check(dtype: torch.dtype, head_dim: int = 128, masked: bool = False, rope: bool = False) -> Check:
+    return Check("attention", dtype, width=head_dim, masked=masked, rope=rope)
+
+
+def rope_check(dtype: torch.dtype, head_dim: int = 128) -> Check:
+    return Check("norm_rope", dtype, width=head_dim)
+
+
+def has_crashed(ops: Operations, device: torch.device, check: Check) -> bool:
+    """In any of its variants, since each try costs the user a restart."""
+    return history.recall(ops, device, ("crashed", check.kernel))
+
+
+def forget_crash(ops: Operations, device: torch.device, check: Check) -> None:
+    """To be called before this process asks about that kernel."""
+    if has_crashed(ops, device, check):
+        history.record(ops, device, ("crashed", check.kernel), False)
+
+
+def _ask(ops: Operations, device: torch.device, check: Check) -> str | None:
+    with running_on(device), torch.device("cpu"):  # whatever the default device is
+        if fault := diagnose(_ASKERS[check.kernel].answers(ops, device, check)):
+            return fault
+        if full_load.applies_to(check) and history.is_kept(ops, device) and not history.recall(ops, device, check):
+            if fault := full_load.fault_under_load(ops, device, check):
+                return fault
+            history.record(ops, device, check)
+    return None
 
 
 @cache
 def fault_of(ops: Operations, device: torch.device, check: Check) -> str | None:
-    """None if the kernel passes."""
+    """None if the kernel passes. Raises KernelFault if nothing can run on this GPU until the process restarts."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{check} has yet to be checked: run it once before capturing a CUDA graph")
-    if (asker := _ASKERS.get(check.kernel)) is None:  # not a fault, from which `auto` would go on to another path
+    if check.kernel not in _ASKERS:  # not a fault, from which `auto` would go on to another path
         raise ValueError(f"the self-check has no questions for the kernel {check.kernel!r}")
+    failed = f"{check} failed its self-check on {name_of(device)}"
+    if has_crashed(ops, device, check):
+        return f"{failed}: it crashed CUDA when it was last tried, and only `quickdit doctor` tries it again"
+    if has_lost_context(device):  # asked first, so that the blame is not this kernel's
+        raise KernelFault(f"{check} cannot be checked, because CUDA crashed earlier. {RESTART}")
     try:
-        with running_on(device), torch.device("cpu"):  # whatever the default device is
-            fault = diagnose(asker.answers(ops, device, check))
+        fault = _ask(ops, device, check)
     except torch.OutOfMemoryError:
         raise  # passing, so not to be remembered as the kernel's verdict
     except Exception as error:
+        if has_lost_context(device):
+            history.record(ops, device, ("crashed", check.kernel))
+            cause = str(error).partition("\n")[0]
+            advice = f"{RESTART}. After that, 'auto' avoids this kernel"
+            raise KernelFault(f"{failed}: it crashed CUDA ({cause}). {advice}") from error
         fault = f"it could not run ({type(error).__name__}: {error})"
-    return fault and f"{check} failed its self-check on {name_of(device)}: {fault}"
+    return fault and f"{failed}: {fault}"
 
 
 def require(ops: Operations, device: torch.device, check: Check) -> None:

@@ -33,6 +33,7 @@ class Check(NamedTuple):
     modulated: bool = False
     file_order: bool = False
     masked: bool = False
+    rope: bool = False  # attention gives q and k their norm and RoPE
 
     def __str__(self) -> str:
         if self.kernel.startswith("expand"):

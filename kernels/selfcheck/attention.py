@@ -7,10 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..operations import Operations
+from ..rope import NormRope
 from .answers import Answer, Check
+from .rope import known_norm_rope, placed_on, turned
 
 QUERIES, HEADS, MASKED = 130, 2, 56
 CHANNEL = 5  # the one in which queries and keys meet
+Q_FILLER, K_FILLER = 21, 42  # channels whose norm weight is 1
 
 
 def _run(length: int, weights: tuple[int, int], values: tuple[float, float], scales: Tensor) -> tuple[Tensor, Tensor]:
@@ -18,6 +21,14 @@ def _run(length: int, weights: tuple[int, int], values: tuple[float, float], sca
     kind, keys = torch.arange(length) // 2 % 2, torch.zeros(length, *scales.shape)
     keys[..., CHANNEL] = torch.tensor(weights).log2()[kind, None]
     return keys, torch.tensor(values)[kind, None, None] * scales
+
+
+def _before_norm_rope(x: Tensor, filler: int) -> tuple[Tensor, NormRope]:
+    """What the norm and RoPE turn into x, but for one channel, which brings the RMS to 1 and meets only zeros."""
+    norm_rope = known_norm_rope(len(x), x.shape[2])
+    x = turned(x, norm_rope, -1) / norm_rope.weight
+    x[..., filler] = (x.shape[2] - x.square().sum(2)).sqrt()
+    return x * 4, norm_rope
 
 
 def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]:
@@ -41,8 +52,13 @@ def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]
             k, v = (F.pad(x, (0, 0, 0, 0, MASKED, 0), value=9) for x in (k, v))
             mask = torch.arange(len(k), device=device)[None] >= MASKED
         prefix = ops.quantize_keys(*placed(*_run(100, (2, 8), (0, 12.5), scales))) if has_prefix else None
-        target, (q, out) = ops.quantize_keys(*placed(k, v), mask), placed(q * asks, q + torch.nan)
-        ops.attend(ops.quantize_queries(q, prefix, target), prefix, target, out)
+        q = q * asks
+        ropes: list[NormRope | None] = [None, None]
+        if check.rope:
+            (q, q_rope), (k, k_rope) = _before_norm_rope(q, Q_FILLER), _before_norm_rope(k, K_FILLER)
+            ropes = [placed_on(device, check.dtype, rope) for rope in (q_rope, k_rope)]
+        target, (q, out) = ops.quantize_keys(*placed(k, v), ropes[1], mask), placed(q, q + torch.nan)
+        ops.attend(q, prefix, target, out, ropes[0])
         return Answer(question, out.cpu().float(), torch.where(asks, expected, unasked or 0.0) * scales, {}, cause)
 
     ones, question = torch.ones(HEADS, check.width), "values of 0 and 5, weighted 1 to 4"

@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 
-from quickdit.bench import ceilings, measure
-from quickdit.bench.workloads import Job, Workload
+from quickdit.bench import ceilings
 from quickdit.demo import CONFIG, MODEL_PATH
+from quickdit.engine.doctor import clock
+from quickdit.engine.doctor.workloads import Job, Workload
 from quickdit.engine.loading import load_denoiser
 from quickdit.engine.model import Model
 from quickdit.kernels.operations import operations_for
@@ -29,7 +30,7 @@ def ticking_clock(monkeypatch):
             return later.ms - self.ms
 
     monkeypatch.setattr(ceilings, "_mark", Mark)
-    monkeypatch.setattr(measure, "_sustained_ms", lambda work, seconds: [(work(), 4.0)[1]])
+    monkeypatch.setattr(clock, "_sustained_ms", lambda work, seconds: [(work(), 4.0)[1]])
     return ticks
 
 
@@ -47,8 +48,7 @@ def test_a_steps_work_is_counted_as_by_hand(denoiser, ticking_clock):
     meter, job = ceilings.Meter(denoiser), Job(EDIT, CONFIG, DEVICE)
     prefix = job.prefill(meter.model)
     meter.run(lambda model: job.step(model, prefix))
-    value_bytes = denoiser.ops.tuning.value_dtype.itemsize
-    stored_run = denoiser.ops.tuning.attention.keys * 256 * (1 + value_bytes) + 2 * 4 + 3 * 256 * 4  # one tile
+    stored_run = 128 * 256 * 2 + 2 * 4 + 3 * 256 * 4  # one tile
     assert work_of_each_kernel(meter) == {
         "int8_gemm, 256 to 768": (5, 5 * 2 * 16 * 256 * 768),
         "int8_gemm, 256 to 256": (5, 5 * 2 * 16 * 256 * 256),
@@ -57,9 +57,7 @@ def test_a_steps_work_is_counted_as_by_hand(denoiser, ticking_clock):
         "rotate_quantize, 256, with the norm": (10, 10 * 16 * (256 * 3 + 4)),
         "rotate_quantize, 256": (5, 5 * 16 * (256 * 3 + 4)),
         "rotate_quantize, 512": (5, 5 * 16 * (512 * 3 + 4)),
-        "norm_rope_": (5, 5 * 16 * 256 * 8),
         "quantize_keys": (5, 5 * (16 * 256 * 4 + stored_run)),
-        "quantize_queries": (5, 5 * 16 * (256 * 3 + 2 * 8)),
         "attend": (5, 5 * 4 * 16 * (16 + 44) * 256),
     }
 
@@ -104,7 +102,7 @@ def test_the_tables_account_for_the_whole_of_each_pass(ticking_clock):
     passes = {key: list(group) for key, group in itertools.groupby(rows, lambda row: (row["workload"], row["pass"]))}
     assert list(passes) == [("text", "step"), ("an edit", "step"), ("an edit", "prefill")]
     *kernels, rest, whole, untimed = passes["an edit", "step"]
-    assert (sum(row["ms"] for row in kernels), rest["ms"], whole["ms"]) == (60, 61, 121)  # 60 calls, and the gaps
+    assert (sum(row["ms"] for row in kernels), rest["ms"], whole["ms"]) == (50, 51, 101)  # 50 calls, and the gaps
     assert untimed["ms"] == 4
     assert [row["ms_over"] for row in kernels] == sorted((row["ms_over"] for row in kernels), reverse=True)
     assert all(list(row) == list(rows[0]) for row in rows)

@@ -8,13 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quickdit.bench import compare, measure
+from quickdit.bench import compare
 from quickdit.bench.edit_again import edit_again
 from quickdit.bench.random_weights import quantized_by_kitchen, write
-from quickdit.bench.stock import Stock
-from quickdit.bench.workloads import Workload
 from quickdit.demo import CONFIG, MODEL_PATH
 from quickdit.engine import loading
+from quickdit.engine.doctor import clock
+from quickdit.engine.doctor.stock import Stock
+from quickdit.engine.doctor.workloads import Workload
 from quickdit.engine.files.model_files import find_files
 from quickdit.engine.model import Model
 from quickdit.engine.qwen_image21.denoiser import Denoiser
@@ -41,8 +42,8 @@ def counting_clock(monkeypatch):
 
     for cost in [(Stock, "prefill", 30), (Stock, "step", 10), (Denoiser, "prefill", 20), (Denoiser, "step", 5)]:
         charge(*cost)
-    monkeypatch.setattr(measure, "timed_ms", timed_ms)
-    monkeypatch.setattr(measure, "_sustained_ms", lambda work, seconds: [timed_ms(work)])
+    monkeypatch.setattr(clock, "timed_ms", timed_ms)
+    monkeypatch.setattr(clock, "_sustained_ms", lambda work, seconds: [timed_ms(work)])
 
 
 @pytest.fixture(scope="module")

@@ -3,10 +3,12 @@
 import pytest
 import torch
 
+from quickdit.bench.backends import require_cuda_backend
 from quickdit.bench.random_weights import quantized_by_kitchen, random_weights, write
-from quickdit.bench.stock import Stock, require_cuda_backend
-from quickdit.bench.workloads import Job, Workload, relative_error
+from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
+from quickdit.engine.doctor.stock import Stock
+from quickdit.engine.doctor.workloads import Job, Workload
 from quickdit.engine.qwen_image21.config import Config
 from quickdit.tests.support.oracle import CONTEXT_DIM, diffusers_velocity, fuse_mlp
 

@@ -1,11 +1,16 @@
 import json
+import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from quickdit.bench.workloads import relative_error
 from quickdit.cli import main
-from quickdit.engine.doctor import findings
+from quickdit.engine.doctor import clock, findings, race
+from quickdit.engine.doctor.race import OURS, THEIRS, THEIRS_IN_INT8
+from quickdit.engine.doctor.workloads import Job
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.devices import DEVICE
 
@@ -18,6 +23,53 @@ def test_a_sound_machine_passes_and_is_timed(capsys):
     assert {"int8_gemm", "expand_int4", "attention"} < {result["kernel"].split()[0] for result in report["kernels"]}
     assert list(report["precisions"]) == ["auto", "exact", "int8", "mxfp8", "int4", "int4-a4"]
     assert {"torch", "int8", "int4", "int4-a4", "8bit"} <= {row["kernel"] for row in report["timings"]}
+    timed = {(row["precision"], row["engine"]) for row in report["race"] if row["step_ms"]}
+    assert timed >= {(name, engine) for name in ("exact", "int8", "int4", "int4-a4") for engine in (OURS, THEIRS)}
+    assert "the fastest choice here is" in report["fastest"]
+
+
+def test_without_comfy_kitchen_it_races_torch_and_ends_on_the_fastest(monkeypatch, capsys):
+    monkeypatch.setattr(race, "find_spec", lambda name: None)
+    monkeypatch.setattr(clock, "_sustained_ms", lambda work, seconds: [1.0])
+    assert main(["doctor", "--bench"]) == 0
+    text = capsys.readouterr().out
+    assert "| exact | QuickDiT | 1 |" in text and "| ComfyUI |" not in text
+    assert re.search("comfy-kitchen is not installed.* fastest choice here is QuickDiT", text.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    "times, verdict",
+    [
+        ((90, 120, 110, 95), "is QuickDiT with precision 'int8'."),
+        (
+            (120, 130, 110, None),
+            "(precision 'comfyui') on a file in the int8_tensorwise format, with its INT8 attention.",
+        ),
+        (
+            (None, 100, 110, 60),
+            "'int4-a4'. 4 bits change the picture the most. Without them, it is ComfyUI's own loader",
+        ),
+    ],
+)
+def test_the_fastest_is_named_even_if_it_is_comfyuis(monkeypatch, times, verdict):
+    def entry(name, ms):
+        return race.Entry(*name, lambda: SimpleNamespace(prefill=lambda *_: 1 / ms, step=lambda *_: ms))
+
+    monkeypatch.setattr(clock, "_sustained_ms", lambda work, seconds: [work()])
+    field = map(entry, [("int8", OURS), ("int8", THEIRS), ("int8", THEIRS_IN_INT8), ("int4-a4", OURS)], times)
+    rows = race.race(list(field), race.SMALL_WORKLOADS[0], race.SMALL_CONFIG, DEVICE, 0)
+    assert verdict in race.fastest(rows)
+    assert rows[0]["speedup"] == (times[0] and min(times[1:3]) / times[0])
+    assert [bool(row["note"]) for row in rows] == [ms is None for ms in times]
+
+
+def test_every_entry_of_the_race_computes_the_same_model():
+    job = Job(race.SMALL_WORKLOADS[1], race.SMALL_CONFIG, DEVICE)
+    first, *others = race.entries(race.SMALL_CONFIG, 3, ["exact", "int8", "int4"], DEVICE)
+    once = next(race.entries(race.SMALL_CONFIG, 1, ["exact"], DEVICE))
+    assert relative_error(job.run(once.model()), expected := job.run(first.model())) > 0.3
+    for precision, engine, model in others:
+        assert relative_error(job.run(model()), expected) < (0.25 if precision == "int4" else 0.06), (precision, engine)
 
 
 def test_a_failed_check_is_named_with_what_follows_from_it(monkeypatch, capsys):
@@ -32,9 +84,9 @@ def test_a_failed_check_is_named_with_what_follows_from_it(monkeypatch, capsys):
 
 
 def test_a_gpu_that_the_kernels_cannot_run_on_fails(monkeypatch, capsys):
-    monkeypatch.setattr(findings, "launch_problem", lambda device: "there is no C compiler")
+    monkeypatch.setattr(findings, "launch_problem", lambda device: "this GPU has 7.5")
     assert main(["doctor", "--json"]) == 1
-    assert "no C compiler" in json.loads(capsys.readouterr().out)["operations"]
+    assert "has 7.5" in json.loads(capsys.readouterr().out)["operations"]
 
 
 @pytest.mark.parametrize("device", ["gpu", "cuda:99"])

@@ -17,9 +17,9 @@ def plan(capsys, *arguments):
 def test_an_attention_shape(capsys):
     clip = ["attention", "--heads", "32", "--tokens", "178560"]
     assert plan(capsys, *clip)["values"] == 32 * 178_560 * 128
-    assert plan(capsys, *clip, "--gpu", "8.6", "--key-tokens", 100)["values"] == 32 * 128 * 128 * 2
+    assert plan(capsys, *clip, "--gpu", "8.6", "--key-tokens", 100)["values"] == 32 * 128 * 128
     assert main(["plan", *clip]) == 0
-    assert "2,240,084,480 bytes    2.09 GiB" in capsys.readouterr().out.splitlines()[-1]
+    assert "1,462,991,360 bytes    1.36 GiB" in capsys.readouterr().out.splitlines()[-1]
 
 
 def test_the_published_model_weighs_what_its_files_do(capsys):

@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -92,7 +91,10 @@ def test_the_block_gives_each_span_its_own_modulation(denoiser):
     early, late = (ends.modulate(ends.embed_time(torch.tensor(sigma)))[0] for sigma in (0.0, 0.7))
     positions = torch.arange(9.0)[:, None].expand(-1, 3)
     text = [Segment(positions, text=torch.arange(9))]
-    attend = partial(attend_within_prefix, denoiser.ops, Attending("exact"), text, 0)
+
+    def attend(projections):
+        return attend_within_prefix(denoiser.ops, Attending("exact"), text, 0, *projections.as_floats_(denoiser.ops))
+
     mixed, all_early = x.clone(), x.clone()
     run_block_(
         denoiser.ops, mixed, weights, [(slice(0, 4), early), (slice(4, 9), late)], rope_table(positions, DEVICE), attend
@@ -116,7 +118,7 @@ def test_in_8_bits_a_reference_sees_itself_and_all_before_it_and_text_stays_exac
     expected = F.scaled_dot_product_attention(*(x.transpose(0, 1) for x in (q, k, v)), sees).transpose(0, 1)
     out = attend_within_prefix(denoiser.ops, Attending("8bit"), segments, 0, q, k, v)
     assert relative_error(out[is_text], expected[is_text]) < 1e-5
-    assert 0.01 < relative_error(out[~is_text], expected[~is_text]) < 0.05
+    assert 0.005 < relative_error(out[~is_text], expected[~is_text]) < 0.023
 
 
 def test_bf16_rounds_the_timestep_as_comfyui_does(checkpoint):
@@ -231,7 +233,7 @@ def test_a_faulty_kernel_is_named_and_the_next_job_is_right(denoiser, faulty_cal
     def attend(*operands):
         sound.attend(*operands)
         if next(calls) in faulty_calls:
-            operands[-1][4, 1, 100] = torch.nan
+            operands[3][4, 1, 100] = torch.nan
 
     denoiser.ops = replace(sound, attend=attend)
     with pytest.raises(FloatingPointError, match=message):

@@ -9,6 +9,7 @@ from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
 from quickdit.engine.loading import load_denoiser
 from quickdit.engine.model import Model
+from quickdit.kernels import operations
 from quickdit.kernels.gpu import TUNINGS, tuning_for
 from quickdit.kernels.operations import fused, twins
 from quickdit.kernels.selfcheck import KernelFault
@@ -39,8 +40,8 @@ def test_the_whole_model_errs_on_the_kernels_as_on_their_twins(checkpoint, preci
 @pytest.mark.parametrize(
     "precision, generation, runs_as, notice",
     [
-        *(("mxfp8", n, "int8", "runs mxfp8 as int8") for n in (80, 86, 89, 121)),
-        *(("mxfp8", n, "mxfp8", None) for n in (90, 100, 103, 120)),
+        *(("mxfp8", n, "int8", "runs mxfp8 as int8") for n in (80, 86, 89, 130)),
+        *(("mxfp8", n, "mxfp8", None) for n in (90, 100, 103, 120, 121)),
         *(("int4-a4", n, "int4-a4", None) for n in (80, 86, 87, 89)),
         *(("int4-a4", n, "int4-a4", "with INT8 activations") for n in (90, 100, 120)),
     ],
@@ -95,6 +96,19 @@ def test_so_does_attention(checkpoint, caplog):
     assert torch.equal(velocity_of(denoiser), velocity_of(opened(checkpoint, attention="exact")))
     with pytest.raises(KernelFault, match="cannot run 8bit: attention"):
         opened(checkpoint, attention="8bit", broken=["attend"])
+
+
+@pytest.mark.parametrize("precision, runs_as, notice", [("auto", "int8", "as int8"), ("int4", "int4", "on slow torch")])
+def test_without_triton_int8_runs_and_another_precision_says_what_to_install(
+    weights, saved, caplog, monkeypatch, precision, runs_as, notice
+):
+    monkeypatch.setattr(operations, "triton_problem", lambda: "Triton is too old. Run this")
+    monkeypatch.setattr(operations, "import_module", lambda *_: 1 / 0)
+    path = saved(quantized_by_kitchen(weights, "int4"))
+    denoiser = load_denoiser(path, precision, device=DEVICE, ops=fused.__wrapped__(TUNINGS[86]))
+    assert denoiser.path.precision == runs_as
+    assert notice in caplog.messages[0] and caplog.messages[0].endswith("Run this")
+    assert relative_error(velocity_of(denoiser).cpu(), velocity_of(opened(path, "exact"))) < 0.04
 
 
 def test_each_generation_has_a_table():

@@ -1,13 +1,20 @@
 import random
 
+import comfy_kitchen as ck
 import pytest
 import torch
 import torch.nn.functional as F
 
+from quickdit.bench.attention import with_sink
 from quickdit.bench.workloads import relative_error
+from quickdit.engine.qwen_image21.layout import as_matrices
+from quickdit.kernels.attention import kernel
+from quickdit.kernels.common import cuda_launcher
 from quickdit.kernels.operations import fused, twins
-from quickdit.tests.support.devices import assert_same_codes, every_dtype, every_tuning, needs_gpu, randn
+from quickdit.kernels.rope import NormRope
+from quickdit.tests.support.devices import TUNINGS, assert_same_codes, every_dtype, every_tuning, randn
 
+with_and_without_rope = pytest.mark.parametrize("rope", [False, True], ids=["", "rope"])
 both = pytest.mark.parametrize("operations", [fused, twins])
 # (queries, prefix, target): around the tiles' edges, then seeded ones
 LENGTHS = [(1, 0, 1), (1, 1, 1), (64, 128, 256), (65, 127, 129), (15, 0, 15), (3, 4200, 5)]
@@ -21,51 +28,85 @@ def heads(length, dtype=torch.bfloat16):
 
 def attend(ops, q, k, v, split):
     prefix = ops.quantize_keys(k[:split], v[:split]) if split else None
-    target, out = (
-        ops.quantize_keys(k[split:], v[split:]),
-        torch.full(q.shape, torch.nan, dtype=q.dtype, device=q.device),
-    )
-    ops.attend(ops.quantize_queries(q, prefix, target), prefix, target, out)
+    ops.attend(q, prefix, ops.quantize_keys(k[split:], v[split:]), out := torch.full_like(q, torch.nan))
     return out
+
+
+def any_norm_rope(length, dtype):
+    angles = randn(length, 64) * 3
+    return NormRope(1 + randn(128, dtype=dtype) / 4, torch.stack([angles.cos(), angles.sin()], -1), 1e-6)
 
 
 def sdpa(q, k, v):
     return F.scaled_dot_product_attention(*(x.transpose(0, 1).double() for x in (q, k, v))).transpose(0, 1)
 
 
-@every_tuning
 @every_dtype
-def test_preparing_kernels_equal_their_twins(tuning, dtype):
-    other = twins(tuning).quantize_keys(*heads(9)[1:])
+@with_and_without_rope
+def test_quantized_keys_equal_their_twins(dtype, rope):
     for length in (1, 63, 128, 301, 4200):
-        q, k, v = heads(length, dtype)
+        (_, k, v), norm_rope = heads(length, dtype), any_norm_rope(length, dtype) if rope else None
         k += 3
         v[:, 0] -= 9
-        run, expected = fused(tuning).quantize_keys(k, v), twins(tuning).quantize_keys(k, v)
-        assert run.length == length
-        assert_same_codes(run.keys, expected.keys)
+        found, expected = (ops(TUNINGS[86]).quantize_keys(k, v, norm_rope) for ops in (fused, twins))
+        assert found.length == length
         for name in ("key_mean", "key_scale", "value_mean", "value_scale"):
-            torch.testing.assert_close(getattr(run, name), getattr(expected, name), rtol=1e-3, atol=0)
-        assert (run.values.float() - expected.values.float()).norm() <= 0.005 * expected.values.float().norm()
-
-        queries, expected = (ops(tuning).quantize_queries(q, other, run) for ops in (fused, twins))
-        assert_same_codes(queries.codes, expected.codes)
-        torch.testing.assert_close(queries[1:], expected[1:], rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(getattr(found, name), getattr(expected, name), rtol=1e-3, atol=1e-5)
+        assert_same_codes(found.values, expected.values)
+        if length > 1:  # a lone key is its own mean, and its codes are those of a rounding error
+            assert_same_codes(found.keys, expected.keys)
 
 
 @every_tuning
 @every_dtype
-def test_attention_kernel_equals_twin_and_writes_nothing_else(tuning, dtype):
+@with_and_without_rope
+def test_attention_kernel_equals_twin_and_writes_nothing_else(tuning, dtype, rope):
     twin = twins(tuning)
     for rows, prefix_length, target_length in LENGTHS:
         prefix = twin.quantize_keys(*(x + 0.2 for x in heads(prefix_length)[1:])) if prefix_length else None
-        target = twin.quantize_keys(*heads(target_length)[1:])
-        queries = twin.quantize_queries(heads(rows)[0] * 2, prefix, target)
-        out, expected = torch.zeros(2, rows + 1, 2, 128, dtype=dtype, device=queries.scale.device)
-        fused(tuning).attend(queries, prefix, target, out[:-1])
-        twin.attend(queries, prefix, target, expected[:-1])
+        target, q = twin.quantize_keys(*heads(target_length)[1:]), heads(rows, dtype)[0] * 2
+        norm_rope = any_norm_rope(rows, dtype) if rope else None
+        out, expected = q.new_zeros(2, rows + 1, 2, 128)
+        fused(tuning).attend(q, prefix, target, out[:-1], norm_rope)
+        twin.attend(q, prefix, target, expected[:-1], norm_rope)
         assert relative_error(out, expected) < 0.003, (rows, prefix_length, target_length)
         assert not out[-1].any()
+
+
+@both
+@every_tuning
+def test_the_norm_and_rope_inside_attention_are_comfy_kitchens(operations, tuning):
+    ops, (q, k, v), q_rope = operations(tuning), heads(200, torch.float32), any_norm_rope(200, torch.float32)
+    k_rope, before = q_rope._replace(weight=q_rope.weight.flip(0)), torch.stack([q, k])
+    rotations = as_matrices(q_rope.table[None]).cpu()
+    roped = ck.rms_rope(
+        q[None].cpu().clone(), k[None].cpu().clone(), rotations, q_rope.weight.cpu(), k_rope.weight.cpu(), 1e-6
+    )
+    ops.attend(q, None, ops.quantize_keys(k, v, k_rope), out := torch.empty_like(q), q_rope)
+    assert relative_error(out.cpu(), sdpa(roped[0][0], roped[1][0], v.cpu())) < 0.023
+    assert torch.equal(torch.stack([q, k]), before)
+
+
+@every_tuning
+def test_a_long_job_goes_in_short_launches_with_the_same_bits(tuning, monkeypatch):
+    (q, k, v), launched, launch = heads(700), [], cuda_launcher.Kernel.launch
+    expected = attend(fused(tuning), q, k[:9], v[:9], 4)
+    monkeypatch.setattr(kernel, "OPERATIONS_A_MULTIPROCESSOR", 1)
+    monkeypatch.setattr(kernel, "multiprocessors", lambda device: 1)
+    monkeypatch.setattr(cuda_launcher.Kernel, "launch", lambda *x: (launched.append(x[0].name), launch(*x)))
+    assert torch.equal(attend(fused(tuning), q, k[:9], v[:9], 4), expected)
+    assert launched.count("attention_kernel") > 3
+
+
+def test_no_launch_of_a_3k_clip_would_take_a_slow_card_half_a_second(monkeypatch):
+    launches, x = [], torch.empty(178_560, 32, 128, dtype=torch.bfloat16, device="meta")
+    monkeypatch.setattr(kernel, "multiprocessors", lambda device: 16)  # a laptop's RTX 3050
+    monkeypatch.setattr(cuda_launcher.Kernel, "launch", lambda _, __, blocks, *rest: launches.append(blocks))
+    keys = fused(TUNINGS[86]).quantize_keys(x, x)
+    launches.clear()
+    fused(TUNINGS[86]).attend(x, None, keys, x)
+    rate = 16 * 4096 * 1e9 / 4  # 4,096 INT8 operations a clock at 1 GHz, of which a quarter are reached
+    assert max(launches) / sum(launches) * 4 * 32 * 178_560**2 * 128 / rate < 0.5
 
 
 @both
@@ -73,8 +114,8 @@ def test_attention_kernel_equals_twin_and_writes_nothing_else(tuning, dtype):
 @pytest.mark.parametrize("split", [0, 7, 300])
 def test_close_to_sdpa_on_gaussian_inputs(operations, tuning, split):
     q, k, v = heads(450)
-    # FP8 keeps three bits: 0.027 for the weights, and as much for the values. INT8 q and k add 0.012.
-    assert relative_error(attend(operations(tuning), q[:70], k, v, split), sdpa(q[:70], k, v)) < 0.042
+    # Rounding errs by a step / sqrt(12): 0.007 for q, 0.009 for k, 0.007 for v and 0.01 for the weights.
+    assert relative_error(attend(operations(tuning), q[:70], k, v, split), sdpa(q[:70], k, v)) < 0.023
 
 
 @both
@@ -125,7 +166,24 @@ def test_a_nan_is_not_quantized_away(operations, tuning, which, row):
     assert out[:, 0].isfinite().all()
 
 
-@needs_gpu
+@both
+@every_tuning
+@pytest.mark.parametrize("lead", [13, 15])
+def test_keys_behind_a_sink_still_count(operations, tuning, lead):
+    q, k, v = (x[0].transpose(0, 1) for x in with_sink(*randn(3, 1, 1, 32768, 128, dtype=torch.bfloat16), lead))
+    assert relative_error(attend(operations(tuning), q[:64], k, v, 0), sdpa(q[:64], k, v)) < 0.13
+
+
+@both
+@every_tuning
+def test_scores_that_rise_from_tile_to_tile_or_are_huge_stay_right(operations, tuning):
+    q, k, v = heads(640, torch.float32)
+    q[..., 0], k[..., 0] = 8, torch.arange(640, device=k.device)[:, None] // 128 * 40.0  # 41 doublings a tile
+    assert relative_error(attend(operations(tuning), q[:20], k, v, 130), sdpa(q[:20], k, v)) < 0.25
+    q, k, v = heads(300, torch.float32)  # each query finds its own key, by scores of about 100,000
+    assert relative_error(attend(operations(tuning), 100 * k, 100 * k, v, 130), v) < 0.023
+
+
 @every_tuning
 def test_long_sums_do_not_drift(tuning):
     q, k, v = heads(65536)

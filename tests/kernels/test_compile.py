@@ -3,46 +3,47 @@
 import json
 import subprocess
 import sys
+from itertools import product
+from pathlib import Path
 
 import pytest
 
 SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
-EVERYWHERE = {"rotate_quantize", "quantize_mxfp8", "expand_int4", "norm_rope"}
-EVERYWHERE |= {"tile_statistics", "run_statistics", "quantize_keys", "quantize_queries"}
-S4, S8, FP8, FP16 = "m16n8k64.row.col.s32.s4.s4", "s32.s8.s8", "f32.e4m3.e4m3", "f32.f16.f16"
-AMPERE = {"pointer_gemm": [S8], "int4_gemm": [S4, "bf16.bf16"], "quantize_int4": [], "attention": [S8, FP16]}
+EVERYWHERE = {"rotate_quantize", "quantize_mxfp8", "expand_int4", "norm_rope", "key_statistics", "quantize_keys"}
+S4, S8, U8, FP8 = "m16n8k64.row.col.s32.s4.s4", "s32.s8.s8", "s32.u8.s8", "f32.e4m3.e4m3"
+ON_WARPS = {"warp_gemm": [S8], "attention": [S8, U8]}
+AMPERE = ON_WARPS | {"int4_gemm": [S4, "bf16.bf16"], "quantize_int4": []}
 # Each generation's other kernels, with the instructions that their variants have between them.
 KERNELS = {
     80: AMPERE,
     86: AMPERE,
-    89: AMPERE | {"pointer_gemm": [S8, FP8], "fold_exponents": [], "attention": [S8, FP8]},
+    89: AMPERE | {"warp_fp8_gemm": [FP8], "fold_exponents": []},
     90: {
         "hopper_gemm": ["wgmma", S8, "multicast"],
         "descriptor_gemm": ["wgmma", FP8],
-        "attention": ["wgmma", S8, FP8],
+        "attention": ["wgmma", S8, U8],
         "expand_low_rank": ["bf16.bf16"],
         "fold_exponents": [],
         "quantize_fp8": [],
     },
-    100: {
-        "pointer_gemm": ["tcgen05.mma.cta_group::1.kind::i8"],
-        "block_scaled_gemm": ["tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale"],
-        "attention": ["kind::i8", "kind::f8f6f4"],
-        "expand_low_rank": ["kind::f16"],
-    },
-    120: {
-        "pointer_gemm": [S8],
+    100: ON_WARPS
+    | {"block_scaled_gemm": ["tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale"], "expand_low_rank": ["kind::f16"]},
+    120: ON_WARPS
+    | {
         "block_scaled_gemm": ["mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale"],
-        "attention": [S8, FP8],
         "expand_low_rank": ["bf16.bf16"],
     },
 }
+NVRTC_12 = Path(sys.prefix, "nvrtc-12")  # scripts/test.py puts it there
 
 
-@pytest.fixture(scope="module", params=SHARED_KB)
+@pytest.fixture(scope="module", params=product(SHARED_KB, (12, 13)), ids=lambda x: f"sm_{x[0]}, NVRTC {x[1]}")
 def compiled(request, elsewhere):
-    command = [sys.executable, "-m", "quickdit.tests.support.compile_kernels", str(request.param)]
-    return request.param, json.loads(subprocess.check_output(command, **elsewhere))
+    generation, cuda = request.param
+    command = [sys.executable, "-m", "quickdit.tests.support.compile_kernels", str(generation)]
+    report = json.loads(subprocess.check_output(command + [NVRTC_12] * (cuda == 12), **elsewhere))
+    assert report["nvrtc"][0] == cuda
+    return generation, report
 
 
 def test_kernels_fit_do_not_spill_and_have_the_intended_instructions(compiled):
@@ -51,17 +52,27 @@ def test_kernels_fit_do_not_spill_and_have_the_intended_instructions(compiled):
         name, its = kernel["name"].removesuffix("_kernel"), " ".join(kernel["instructions"])
         assert kernel["shared"] <= SHARED_KB[generation] * 1024, name
         assert kernel["stack"] == 0, name
+        if name in ("hopper_gemm", "attention"):  # a compiler that doubts our registers waits after every product
+            assert kernel["waits_a_product"] <= 0.5, name
         if "gemm" in name or name == "attention":
             assert "mma" in its, name
-            assert ("cp.async.bulk.tensor" if generation == 90 else "cp.async.cg") in its, name
+            assert ("cp.async.bulk" if generation == 90 else "cp.async.cg") in its, name
         instructions[name] = f"{instructions.get(name, '')} {its}"
     assert instructions.keys() == EVERYWHERE | KERNELS[generation].keys()
     for name, intended in KERNELS[generation].items():
         assert [instruction for instruction in intended if instruction not in instructions[name]] == [], name
 
 
+def test_every_product_in_the_main_loops_of_int8_and_attention_is_integer(compiled):
+    kernels = [x for x in compiled[1]["kernels"] if x["name"].startswith(("warp_gemm", "hopper_gemm", "attention"))]
+    products = {instruction for kernel in kernels for instruction in kernel["instructions"] if "mma" in instruction}
+    assert (
+        products and [instruction for instruction in products if S8 not in instruction and U8 not in instruction] == []
+    )
+
+
 def test_the_self_check_compiles_the_very_variants_that_a_model_runs(compiled):
-    assert compiled[1]["unchecked"] == ["norm_rope_kernel"]
+    assert compiled[1]["unchecked"] == []
 
 
 def test_another_length_compiles_nothing(compiled):

@@ -3,12 +3,12 @@ import torch
 import torch.nn.functional as F
 
 from quickdit.bench.workloads import relative_error
-from quickdit.kernels import gpu
-from quickdit.kernels.gemm import Epilogue, hopper, kernel, twin
+from quickdit.kernels.gemm import Epilogue, hopper, twin, warp
 from quickdit.kernels.operations import fused
 from quickdit.tests.support.devices import DEVICE, every_dtype, every_epilogue, every_tuning, needs_hopper, randn
 
 WITH_VECTOR = (Epilogue.ADD_GATED, Epilogue.BIASED)
+both_kernels = pytest.mark.parametrize("gemm", [hopper.int8_gemm, warp.row_scaled_gemm], ids=["hopper", "warp"])
 
 
 def operands(m, n, k):
@@ -53,33 +53,42 @@ def test_kernel_equals_twin_and_writes_nothing_else(tuning, epilogue, dtype):
 @needs_hopper
 @every_epilogue
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
-def test_hoppers_kernel_equals_tritons_over_many_tiles_a_block(epilogue, dtype):
+def test_hoppers_kernel_equals_the_warp_level_one_over_many_tiles_a_block(epilogue, dtype):
     shapes = torch.stack([torch.randint(1, 9000, (6,)), *(128 * torch.randint(1, n, (6,)) for n in (70, 12))], 1)
     for m, n, k in [(8321, 4224, 128), (4096, 4096, 12288), *shapes.tolist()]:
         inputs, gate = operands(m, n, k), randn(n + 1, dtype=dtype)[1:] if epilogue in WITH_VECTOR else None
         out = randn(m, n // 2 if epilogue is Epilogue.SWIGLU else n, dtype=dtype)
         expected = out.clone()
         hopper.int8_gemm(*inputs, out, epilogue, gate)
-        kernel.row_scaled_gemm(*inputs, expected, epilogue, gate, tuning=gpu.TUNINGS[90])
+        warp.row_scaled_gemm(*inputs, expected, epilogue, gate)
         torch.testing.assert_close(out, expected, rtol=max(torch.finfo(dtype).eps, 1e-5), atol=1e-5)
 
 
-@needs_hopper
-def test_rows_that_the_copy_engine_cannot_address_are_refused():
-    with pytest.raises(ValueError, match="multiple of 16 bytes"):
-        hopper.int8_gemm(*operands(4, 256, 256), randn(4, 257)[:, 1:], Epilogue.STORE)
+@pytest.mark.parametrize("epilogue", [Epilogue.STORE, *WITH_VECTOR], ids=lambda epilogue: epilogue.name)
+def test_the_warp_level_kernel_takes_ragged_sizes(epilogue):
+    for m, n, k in torch.randint(1, 300, (8, 3)).tolist():
+        n, k = 8 * (n % 70 + 1), 128 * (k % 5 + 1)
+        inputs, gate = operands(m, n, k), randn(n + 1)[1:].half() if epilogue in WITH_VECTOR else None
+        expected = (out := randn(m + 1, n + 8).half()).clone()
+        warp.row_scaled_gemm(*inputs, out[:m, :n], epilogue, gate)
+        twin.row_scaled_gemm(*inputs, expected[:m, :n], epilogue, gate)
+        torch.testing.assert_close(out, expected, rtol=2e-3, atol=2e-3)
 
 
-def test_hoppers_kernel_is_given_no_pointer_that_it_would_misread():
+@both_kernels
+def test_no_kernel_is_given_a_pointer_that_it_would_misread(gemm):
     (a, a_scale, b, b_scale), out = operands(4, 256, 256), randn(4, 256)
-    for scale in (b_scale.half(), b_scale.to("meta"), b_scale[:1].expand(256)):
-        with pytest.raises(ValueError, match="scales must be dense float32"):
-            hopper.int8_gemm(a, a_scale, b, scale, out, Epilogue.STORE)
-    for vector in (None, b_scale.to("meta")):
+    for scale in (b_scale.half(), b_scale.to("meta"), b_scale[:8]):
+        with pytest.raises(ValueError, match="scales must be float32"):
+            gemm(a, a_scale, b, scale, out, Epilogue.STORE)
+    for vector in (None, b_scale.to("meta"), b_scale[:8]):
         with pytest.raises(ValueError, match="BIASED needs a vector"):
-            hopper.int8_gemm(a, a_scale, b, b_scale, out, Epilogue.BIASED, vector)
+            gemm(a, a_scale, b, b_scale, out, Epilogue.BIASED, vector)
+    with pytest.raises(ValueError, match="multiple of 16 bytes"):
+        gemm(a, a_scale, b, b_scale, randn(4, 257)[:, 1:], Epilogue.STORE)
 
 
-def test_mismatched_shapes_are_refused():
+@both_kernels
+def test_mismatched_shapes_are_refused(gemm):
     with pytest.raises(ValueError, match=r"\(4, 256\) by \(256, 256\) transposed into \(4, 128\)"):
-        kernel.row_scaled_gemm(*operands(4, 256, 256), randn(4, 128), Epilogue.STORE, tuning=gpu.TUNINGS[86])
+        gemm(*operands(4, 256, 256), randn(4, 128), Epilogue.STORE)

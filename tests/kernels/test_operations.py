@@ -2,13 +2,14 @@
 
 import contextlib
 import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
-import triton
 
 from quickdit.kernels import gpu, operations
-from quickdit.kernels.quantize import kernel
+from quickdit.kernels.common import cuda_launcher
 
 GPU = torch.device("cuda", 0)
 
@@ -18,9 +19,12 @@ def machine(monkeypatch):
     """An RTX 40, until a test says otherwise."""
     monkeypatch.delenv("TRITON_OVERRIDE_ARCH", raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     operations.launch_problem.cache_clear()
+    operations.triton_problem.cache_clear()
     yield monkeypatch
     operations.launch_problem.cache_clear()
+    operations.triton_problem.cache_clear()
 
 
 def assert_twins_because(reason, device=GPU):
@@ -42,28 +46,28 @@ def test_apple():
     assert_twins_because("'mps'", torch.device("mps"))
 
 
-def test_no_triton(machine):
-    machine.setitem(sys.modules, "triton", None)
-    assert_twins_because("triton-windows")
+@pytest.mark.parametrize("fault", [OSError("libnvrtc.so.12 is missing"), RuntimeError("CUDA_ERROR_NO_BINARY_FOR_GPU")])
+def test_a_kernel_that_cannot_be_compiled_or_loaded(machine, fault):
+    machine.setattr(cuda_launcher, "load", Mock(side_effect=fault))
+    assert_twins_because(str(fault))
 
 
-def test_old_triton(machine):
-    machine.setattr(triton, "__version__", "3.3.1.post19")
-    assert_twins_because("this is 3.3.1")
+@pytest.mark.parametrize("installed", [None, SimpleNamespace(__version__="3.3.1.post19")], ids=["none", "old"])
+def test_without_a_fitting_triton_the_kernels_still_run_and_one_command_gets_it(machine, installed):
+    machine.setattr(cuda_launcher, "load", Mock())
+    machine.setitem(sys.modules, "triton", installed)
+    machine.setattr(sys, "platform", "win32")
+    assert operations.launch_problem(GPU) is None
+    problem = operations.operations_for(GPU).missing_triton()
+    assert ("this is 3.3.1" if installed else "cannot be imported") in problem
+    assert problem.endswith(f'run: "{sys.executable}" -m pip install "triton-windows>=3.6"')
 
 
-def test_triton_that_imports_but_cannot_launch(machine):
-    def fail(*_):
-        raise RuntimeError("Failed to find C compiler")
-
-    machine.setattr(torch.cuda, "device", contextlib.nullcontext)
-    machine.setattr(torch, "ones", lambda *_, **__: None)
-    machine.setattr(kernel, "rotate_quantize", fail)
-    machine.setattr(operations, "fused", operations.fused.__wrapped__)
-    assert_twins_because("Failed to find C compiler")
+@pytest.mark.parametrize("generation, table", [(80, 80), (87, 86), (88, 86), (103, 100), (121, 120)])
+def test_a_gpu_without_a_table_takes_its_familys(generation, table):
+    assert gpu.tuning_for(generation) is gpu.TUNINGS[table]
 
 
-@pytest.mark.parametrize("generation", [80, 86, 87])
-def test_cards_without_fp8_or_descriptors_get_neither(generation):
-    tuning = gpu.tuning_for(generation)
-    assert (tuning.value_dtype, tuning.descriptors) == (torch.float16, False)
+def test_an_unknown_family_is_asked_for_nothing_special():
+    tuning = gpu.tuning_for(130)
+    assert not (tuning.hopper or tuning.fast_fp8 or tuning.block_scaled or tuning.int4_stages)

@@ -5,7 +5,8 @@ from comfy_kitchen.tensor.int8_utils import _build_hadamard
 
 from quickdit.bench.workloads import relative_error
 from quickdit.kernels.hadamard import convrot, transpose_groups
-from quickdit.kernels.quantize import kernel, twin
+from quickdit.kernels.quantize import rotate as kernel
+from quickdit.kernels.quantize import twin
 from quickdit.tests.support.devices import DEVICE, assert_same_codes, every_dtype, randn
 
 both = pytest.mark.parametrize("quantize", [kernel.rotate_quantize, twin.rotate_quantize], ids=["kernel", "twin"])
@@ -27,7 +28,7 @@ def test_rotating_leaves_its_input_alone():
 
 @every_dtype
 @pytest.mark.parametrize("modulated", [False, True])
-@pytest.mark.parametrize("rows, width", [(1, 256), (37, 768), (5, 4096), (3, 12288)])
+@pytest.mark.parametrize("rows, width", [(1, 256), (37, 768), (5, 4096), (3, 12288), (2, 8960), (2, 32768)])
 def test_kernel_equals_twin(rows, width, modulated, dtype):
     x = (randn(rows, width + 256, dtype=dtype) * 3 + 1)[:, :width]
     modulation = randn(width, dtype=dtype) / 3 if modulated else None

@@ -8,8 +8,8 @@ from quickdit.bench.workloads import relative_error
 from quickdit.kernels import attention_workspace, quantized_attention
 from quickdit.kernels.attention import grouped, workspace
 from quickdit.kernels.attention.grouped import attend_in_groups
-from quickdit.kernels.operations import fused, operations_for, twins
-from quickdit.tests.support.devices import DEVICE, every_tuning, needs_gpu, randn
+from quickdit.kernels.operations import fused, twins
+from quickdit.tests.support.devices import every_tuning, needs_gpu, randn
 
 both = pytest.mark.parametrize("operations", [fused, twins])
 
@@ -45,7 +45,7 @@ def test_kernels_equal_twins_and_are_close_to_sdpa_in_either_layout(tuning, head
     q, k, v = inputs(head_dim=head_dim, dtype=dtype)
     out, expected = attend(fused(tuning), q, k, v, scale=0.1), attend(twins(tuning), q, k, v, scale=0.1)
     assert relative_error(out, expected) < 0.008
-    assert relative_error(out, sdpa(q, k, v, scale=0.1)) < 0.045
+    assert relative_error(out, sdpa(q, k, v, scale=0.1)) < 0.023
     assert torch.equal(attend(fused(tuning), q.contiguous(), k, v.contiguous(), None, 0.1, None, True), out)
 
 
@@ -60,7 +60,7 @@ def test_a_masked_key_is_as_if_it_were_not_there(operations, tuning):
     for row, kept in enumerate(mask[:3]):
         alone = q[row, None], k[row, None][:, :, kept], v[row, None][:, :, kept]
         assert relative_error(out[row], attend(ops, *alone)[0]) < 0.002
-        assert relative_error(out[row], sdpa(*alone)[0]) < 0.045
+        assert relative_error(out[row], sdpa(*alone)[0]) < 0.023
     assert not out[3].any()
 
 
@@ -69,25 +69,25 @@ def test_a_masked_key_is_as_if_it_were_not_there(operations, tuning):
 def test_groups_give_the_same_bits_in_the_bytes_that_were_planned(operations, tuning, allocations):
     ops, tensors = operations(tuning), inputs(batch=3, heads=3, q_len=20, k_len=40)
     mask = torch.rand(3, 40) < 0.7
-    expected, one_head = attend(ops, *tensors, mask), workspace.plan(1, 1, 20, 40, 64, tuning, None).nbytes
-    assert sum(allocations) == workspace.plan(3, 3, 20, 40, 64, tuning, None).nbytes
+    expected, one_head = attend(ops, *tensors, mask), workspace.plan(1, 1, 20, 40, 64, None).nbytes
+    assert sum(allocations) == workspace.plan(3, 3, 20, 40, 64, None).nbytes
     for heads, groups in ((1, 9), (2, 6), (7, 2)):
         allocations.clear()
         assert torch.equal(attend(ops, *tensors, mask, budget=heads * one_head), expected)
-        assert len(allocations) == 2 * groups
-        assert sum(allocations[:2]) == workspace.plan(3, 3, 20, 40, 64, tuning, heads * one_head).nbytes
+        assert len(allocations) == groups
+        assert allocations[0] == workspace.plan(3, 3, 20, 40, 64, heads * one_head).nbytes
 
 
 @pytest.mark.parametrize("mean", [0.0, 0.003, 0.1])
 def test_the_error_does_not_grow_with_the_length(mean):
     q, k, v = inputs(batch=1, heads=1, q_len=64, k_len=178_560, dtype=torch.float32)
     q, k, v = (x.bfloat16() for x in (q, k, v + mean))
-    assert relative_error(quantized_attention(q, k, v), sdpa(q, k, v)) < 0.045
+    assert relative_error(quantized_attention(q, k, v), sdpa(q, k, v)) < 0.023
 
 
 def test_short_of_memory_it_takes_fewer_heads_or_says_so_before_allocating(monkeypatch, allocations):
     tensors, buffer = inputs(), workspace._buffer
-    one_head = workspace.plan(1, 1, 70, 150, 64, operations_for(DEVICE).tuning, None).nbytes
+    one_head = workspace.plan(1, 1, 70, 150, 64, None).nbytes
     with pytest.raises(torch.OutOfMemoryError, match=f"needs {one_head:,} bytes for one head, and has 100"):
         quantized_attention(*tensors, budget=100)
     assert not allocations
@@ -116,7 +116,7 @@ def test_under_a_cap_it_plans_groups_that_fit_without_trying_larger_ones(allocat
 def test_a_budget_may_be_any_kind_of_number(budget):
     tensors, planned = inputs(), attention_workspace(2, 3, 70, 150, 64, budget=budget)
     assert type(planned.nbytes) is int
-    assert planned.heads_per_group == (6 if budget > 1e5 else 2)  # a head takes 39,424 bytes
+    assert planned.heads_per_group == (6 if budget > 1e5 else 2)  # a head takes 33,792 bytes
     assert torch.equal(quantized_attention(*tensors, budget=budget), quantized_attention(*tensors))
 
 

@@ -1,19 +1,19 @@
 """Faults are planted around sound kernels, as a broken driver or binary would have them."""
 
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
-from quickdit.kernels import gpu, nvrtc, quantized_attention
+from quickdit.kernels import gpu, quantized_attention
 from quickdit.kernels.attention import grouped
 from quickdit.kernels.formats import FORMAT_OF_PRECISION
 from quickdit.kernels.fp8.exponents import unswizzle
-from quickdit.kernels.gemm import Epilogue, int4
+from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.nibbles import unpack
 from quickdit.kernels.operations import fused, operations_for, twins
-from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of
+from quickdit.kernels.rope import NormRope
+from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of, rope_check
 from quickdit.tests.support.devices import DEVICE, every_path, every_tuning, randn
 
 SOUND = (
@@ -49,7 +49,8 @@ def test_sound_kernels_pass(precision, tuning):
 @every_tuning
 @pytest.mark.parametrize("dtype, head_dim, masked", [(torch.bfloat16, 128, False), (torch.float16, 64, True)])
 def test_sound_attention_passes(tuning, dtype, head_dim, masked):
-    assert fault_of(fused(tuning), DEVICE, attention_check(dtype, head_dim, masked)) is None
+    checks = attention_check(dtype, head_dim, masked, rope=not masked), attention_check(dtype, head_dim, masked)
+    assert [fault_of(fused(tuning), DEVICE, check) for check in (*checks, rope_check(dtype, head_dim))] == [None] * 3
 
 
 def test_int4_read_as_e2m1_is_named_with_the_kernel_the_gpu_and_both_values():
@@ -122,42 +123,54 @@ def test_a_kernel_without_questions_gets_no_verdict(kernel):
         fault_of(SOUND, DEVICE, check)
 
 
-def reordered(run):
-    return replace(run, values=run.values.view(torch.uint8).roll(2 * run.values.itemsize, 3).view(run.values.dtype))
+def reordered(segment):
+    return replace(segment, values=segment.values.roll(2, -1))
 
 
 @pytest.mark.parametrize(
     "planted, named",
     [
-        (lambda sound, q, p, t, out: sound(q, p, t, out) or out[-1, 1, 9].fill_(torch.nan), "So it gives NaN"),
-        (lambda sound, q, p, t, out: sound(q, p, t, out) or out.mul_(2), "expected 4, found 8. So it applies a wrong"),
-        (lambda sound, q, p, t, out: sound(q, p, replace(t, value_scale=t.value_scale.flip(0)), out), "scale layout"),
+        (lambda sound, q, p, t, out, r: sound(q, p, t, out) or out[-1, 1, 9].fill_(torch.nan), "So it gives NaN"),
+        (lambda sound, q, p, t, out, r: sound(q, p, t, out) or out.mul_(2), "expected 4, found 8. So it applies a"),
         (
-            lambda sound, q, *rest: sound(q._replace(codes=q.codes.roll(1, 1), scale=q.scale.roll(1, 1)), *rest),
-            "one query",
+            lambda sound, q, p, t, *rest: sound(q, p, replace(t, value_scale=t.value_scale.flip(0)), *rest),
+            "scale layout",
         ),
-        (lambda sound, q, p, t, out: sound(q, None, t, out), "expected 7, found 4. So it joins prefix and target"),
-        (lambda sound, q, p, t, out: sound(q, p, reordered(t), out), "expected 4, found"),
+        (lambda sound, q, *rest: sound(q.roll(1, 0), *rest), "one query"),
+        (lambda sound, q, p, *rest: sound(q, None, *rest), "expected 7, found 4. So it joins prefix and target"),
+        (lambda sound, q, p, t, *rest: sound(q, p, reordered(t), *rest), "expected 4, found"),
     ],
 )
 def test_a_fault_of_attention_is_named(planted, named):
     assert named in fault_with("attention", "attend", planted)
 
 
+ROPE_FAULTS = {
+    "angles negated": lambda rope: rope._replace(table=rope.table * rope.table.new_tensor([1, -1])),
+    "the next token's angles": lambda rope: rope._replace(table=rope.table.roll(1, 0)),
+    "the next channel's weight": lambda rope: rope._replace(weight=rope.weight.roll(1)),
+}
+
+
+@pytest.mark.parametrize("spoil", ROPE_FAULTS.values(), ids=ROPE_FAULTS)
+@pytest.mark.parametrize("operation", ["norm_rope_", "quantize_keys", "attend"])
+def test_a_fault_of_rope_is_caught_in_each_kernel_that_has_it(operation, spoil):
+    def planted(*operands):
+        return getattr(SOUND, operation)(*(spoil(x) if isinstance(x, NormRope) else x for x in operands))
+
+    check = rope_check(torch.bfloat16) if operation == "norm_rope_" else attention_check(torch.bfloat16, rope=True)
+    assert fault_of(SOUND, DEVICE, check) is None
+    assert ": expected " in fault_of(replace(SOUND, **{operation: planted}), DEVICE, check)
+
+
 def test_a_kernel_is_checked_once_and_before_its_first_use(monkeypatch):
     calls, x = [], randn(1, 1, 7, 64)
-    ops = replace(SOUND, attend=lambda queries, *_: calls.append(queries.codes.shape[1]))
+    ops = replace(SOUND, attend=lambda queries, *_: calls.append(len(queries)))
     monkeypatch.setattr(grouped, "operations_for", lambda device: ops)
     for _ in range(2):
         with pytest.raises(KernelFault, match=r"attention \(float32, 64 wide\) failed"):
             quantized_attention(x, x, x)
     assert calls == [130] * 4
-
-
-def test_without_cuda_python_the_message_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
-    with pytest.raises(RuntimeError, match="install `cuda-bindings=="):
-        nvrtc.build(int4.SOURCE, {}, 86)
 
 
 def test_running_out_of_memory_is_no_verdict():

@@ -14,9 +14,8 @@ def test_the_3k_clip_by_hand():
     rows = 32 * 178_560  # 1,395 whole tiles a head
     tile_scales = 32 * 1395 * 4 + 128  # aligned to 256
     workspace = attention_workspace(*CLIP)
-    assert workspace.nbytes == 3 * rows * 128 + 2 * rows * 4 + tile_scales + 3 * 32 * 128 * 4
-    assert 2**31 < workspace.nbytes <= 2_274_530_048
-    assert attention_workspace(*CLIP, generation=120).nbytes <= 2_274_530_048
+    assert workspace.nbytes == 2 * rows * 128 + tile_scales + 3 * 32 * 128 * 4
+    assert all(attention_workspace(*CLIP, generation=n).nbytes <= 2_274_530_048 for n in (80, 86, 89, 90, 120))
 
 
 def test_sizes_are_python_ints_even_from_numpys_32_bit_ones():

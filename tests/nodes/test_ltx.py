@@ -8,8 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from quickdit.bench.random_weights import as_kitchens, quantized_by_kitchen
+from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
+from quickdit.engine.doctor.stock import as_kitchens
 from quickdit.tests.support.devices import needs_gpu
 from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.host import Host
@@ -148,7 +149,9 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(host, prec
     # Scales as bytes: under dynamic VRAM, 0.30 cannot open a file that has E8M0 tensors.
     stored |= {key: x.view(torch.uint8) for key, x in stored.items() if x.dtype == torch.float8_e8m0fnu}
     rounded = {
-        k: as_kitchens(x, precision).dequantize() if k.replace("weight", "comfy_quant") in stored.keys() - {k} else x
+        k: as_kitchens(x.float(), precision).dequantize()
+        if k.replace("weight", "comfy_quant") in stored.keys() - {k}
+        else x
         for k, x in weights.items()
     }
     decoded = save_ltx(host, f"decoded-{precision}.safetensors", {k: x.contiguous() for k, x in rounded.items()})

@@ -28,9 +28,9 @@ def with_prompt(job, seed):
 
 
 def run_counting(host, job):
-    """The result, and how many prompts were prefilled."""
+    """The result, and how many prompts were prefilled: each has q and k in two blocks."""
     result = host.run(through(job, "StandInPatch", kind="log rows"))
-    return result, sum(rows != "36" for rows in re.findall(r"block on (\d+) rows", result.log)) // 2
+    return result, sum(rows != "36" for rows in re.findall(r"RoPE on (\d+) rows", result.log)) // 4
 
 
 def measured(host):

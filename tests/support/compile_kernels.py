@@ -3,6 +3,7 @@
 Runs as a process of its own, because Triton's interpreter, which the other tests use, is chosen at import.
 """
 
+import ctypes
 import json
 import re
 import subprocess
@@ -17,13 +18,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from quickdit.engine.host_layers import use_of
+from quickdit.engine.paths import attention_checks
 from quickdit.engine.qwen_image21.config import Config
-from quickdit.kernels import gpu, nvrtc, operations
+from quickdit.kernels import gpu, operations
 from quickdit.kernels.attention.grouped import attend_in_groups
+from quickdit.kernels.common import nvrtc, triton_launcher
 from quickdit.kernels.formats import FORMAT_OF_PRECISION, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
 from quickdit.kernels.formats.linear import Rows
 from quickdit.kernels.gemm import Epilogue, hopper
-from quickdit.kernels.selfcheck import Check, attention_check, checks_of, fault_of
+from quickdit.kernels.rope import NormRope
+from quickdit.kernels.selfcheck import Check, attention_check, checks_of, fault_of, rope_check
 
 WIDTH, HIDDEN, HEADS = 4096, 12288, 32
 CPU = torch.device("cpu")
@@ -65,10 +69,12 @@ def launch_a_block(ops, rows):
                 ops, Rows(empty(rows, k), modulation, 1e-6), out, gate
             )
     q, k, v = empty(rows, 3, HEADS, 128).unbind(1)
-    ops.norm_rope_(q, k, empty(128), empty(128), empty(rows, 64, 2, dtype=torch.float32), 1e-6)
-    run = ops.quantize_keys(k, v)
-    for prefix in (run, None):
-        ops.attend(ops.quantize_queries(q, prefix, run), prefix, run, empty(rows, HEADS, 128))
+    rope = NormRope(empty(128), empty(rows, 64, 2, dtype=torch.float32), 1e-6)
+    ops.norm_rope_(q, rope)
+    for norm_rope in (rope, None):
+        keys = ops.quantize_keys(k, v, norm_rope)
+        for prefix in (keys, None):
+            ops.attend(q, prefix, keys, empty(rows, HEADS, 128), norm_rope)
 
 
 def launch_others(ops, rows):
@@ -90,7 +96,11 @@ def launch_others(ops, rows):
 def launch_the_self_check(ops):
     uses = [*Config().uses, *(use_of(512, k, True, ops.tuning) for k in (2048, 16384))]
     checks = [c for kind in formats_of(ops.tuning) for c in checks_of(kind.kernels(ops.tuning), torch.bfloat16, uses)]
-    checks += [attention_check(torch.bfloat16), attention_check(torch.float16, 64, masked=True)]
+    checks += [
+        *attention_checks(torch.bfloat16, True),
+        rope_check(torch.bfloat16),
+        attention_check(torch.float16, 64, masked=True),
+    ]
     checks += [Check("quantize_mxfp8", torch.bfloat16, width=256)]  # as MXFP8Tensor does
     for check in checks:
         fault_of(ops, CPU, check)
@@ -105,39 +115,70 @@ def compile_instead_of_launching(generation):
         get_current_stream=lambda device: 0,
         get_current_target=lambda: GPUTarget("cuda", generation, 32),
     )
-    triton.runtime.driver.set_active(driver)
-    compiled, run = {}, triton.JITFunction.run
+    triton.runtime.driver.set_active(driver)  # for the one kernel that Triton launches itself
+    compiled, ptx_of, run = {}, {}, triton.JITFunction.run
 
     def compile_only(self, *args, warmup, **kwargs):
         kernel = run(self, *args, warmup=True, **kwargs)
         compiled[kernel.hash] = kernel
 
-    def compile_cuda(source, name, definitions, shared_bytes, device):
-        cubin, ptx = (nvrtc.build(source, definitions, generation, kind) for kind in ("CUBIN", "PTX"))
-        metadata = SimpleNamespace(shared=shared_bytes)
-        compiled[cubin] = SimpleNamespace(name=name, asm={"cubin": cubin, "ptx": ptx.decode()}, metadata=metadata)
-        return SimpleNamespace(launch=lambda *_: None)
+    def build_triton(*arguments, build=triton_launcher.build):
+        built = build(*arguments)
+        assert not (built.metadata.global_scratch_size or built.metadata.profile_scratch_size)
+        ptx_of[built.asm["cubin"]] = built.asm["ptx"]
+        return built
 
-    triton.JITFunction.run, nvrtc.Kernel, hopper.tensor_map = compile_only, compile_cuda, lambda *_: None
+    def build_cuda(*arguments, build=nvrtc.build):
+        ptx_of[build(*arguments)] = build(*arguments, "PTX").decode()
+        return build(*arguments)
+
+    class Function:
+        def __init__(self, code, name, _threads, shared_bytes, _device):
+            self.name, self.metadata = name, SimpleNamespace(shared=shared_bytes)
+            self.asm = {"cubin": code, "ptx": ptx_of[code]}
+            compiled[code, name] = self
+
+        def launch(self, _grid, arguments):
+            assert list(map(ctypes.sizeof, arguments)) == parameter_sizes(self.asm["ptx"], self.name), self.name
+
+    triton.JITFunction.run, hopper.tensor_map = compile_only, lambda *_: (ctypes.c_char * 128)()
+    triton_launcher.build, nvrtc.build, triton_launcher.driver.Function = build_triton, build_cuda, Function
+    torch.cuda.get_device_capability = lambda device: divmod(generation, 10)
     return compiled
 
 
+def parameter_sizes(ptx, name):
+    found = re.findall(rf"\.param (?:\.align \d+ )?\.[bfsu](\d+) [^,]*?{name}_param_\d+(?:\[(\d+)\])?", ptx)
+    return [int(bits) // 8 * int(count or 1) for bits, count in found]
+
+
 def describe(kernel):
+    ptx = kernel.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-    instructions = re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async)[\w.:]*", kernel.asm["ptx"])
+        code = (
+            subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+            if "wgmma" in ptx
+            else ""
+        )
+    pattern = r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async)[\w.:]*"
+    # Before its loops, attention rotates its queries, once, in bf16.
+    loop = ptx[ptx.index('"nounroll"') :] if kernel.name == "attention_kernel" else ptx
     return {
-        "name": kernel.name,
+        "name": "warp_fp8_gemm" if kernel.name == "warp_gemm_kernel" and "e4m3" in ptx else kernel.name,
         "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "instructions": sorted(set(instructions)),
+        "stack": max(map(int, re.findall(r"STACK:(\d+)", usage))),
+        "instructions": sorted(set(re.findall(pattern, loop))),
+        "waits_a_product": code.count("WARPGROUP.DEPBAR") / max(1, code.count("GMMA")),
     }
 
 
-def main(generation):
+def main(generation, other_nvrtc=None):
+    if other_nvrtc:
+        sys.path.append(other_nvrtc)
+        torch.version.cuda = "12.8"
     compiled, ops = compile_instead_of_launching(generation), operations.fused(gpu.tuning_for(generation))
 
     def compiled_by(*launches):
@@ -151,8 +192,10 @@ def main(generation):
 
     compiled_by(launch_the_self_check)
     report = {"unchecked": compiled_by(*jobs_of(256)), "compiled_for_other_lengths": compiled_by(*jobs_of(1, 77, 128))}
-    print(json.dumps(report | {"kernels": [describe(kernel) for kernel in compiled.values()]}))
+    print(
+        json.dumps(report | {"nvrtc": nvrtc.version(), "kernels": [describe(kernel) for kernel in compiled.values()]})
+    )
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), *sys.argv[2:])

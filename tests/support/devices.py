@@ -1,6 +1,4 @@
-"""Where kernel tests run: on the GPU if there is one, else under Triton's interpreter."""
-
-from dataclasses import replace
+"""Where kernel tests run: on the GPU if there is one, else in `cuda_on_cpu` and under Triton's interpreter."""
 
 import pytest
 import torch
@@ -9,9 +7,8 @@ from quickdit.kernels import gpu
 from quickdit.kernels.gemm import Epilogue
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-# Triton's interpreter cannot run CUDA C++. In its place, INT8 takes the loop that Hopper has for FP8.
-TUNINGS = gpu.TUNINGS | ({90: replace(gpu.TUNINGS[90], cuda_gemm=False)} if DEVICE.type == "cpu" else {})
-_TUNINGS = {"ampere": TUNINGS[86], "ada": TUNINGS[89], "hopper": TUNINGS[90]}
+TUNINGS = gpu.TUNINGS
+_TUNINGS = {"rtx": TUNINGS[86], "hopper": TUNINGS[90]}
 if DEVICE.type == "cuda" and gpu.generation_of(DEVICE) != 90:  # only Hopper can run them all
     _TUNINGS = {"native": gpu.tuning_for(gpu.generation_of(DEVICE))}
 
@@ -35,13 +32,9 @@ def assert_same_codes(codes, expected, share=0.02):
 
 
 def _path(precision, generation):
-    """As on that generation. Triton's interpreter cannot run CUDA C++, and only Hopper can stand in for every GPU."""
-    tuning = TUNINGS[generation]
-    if DEVICE.type == "cpu":
-        runs = precision != "int4-a4" or not tuning.int4_stages
-    else:
-        runs = gpu.generation_of(DEVICE) in (90, generation)
-    return pytest.param(precision, tuning, marks=pytest.mark.skipif(not runs, reason="needs another GPU"))
+    """As on that generation. Only Hopper and the CPU can stand in for every GPU."""
+    runs = DEVICE.type == "cpu" or gpu.generation_of(DEVICE) in (90, generation)
+    return pytest.param(precision, TUNINGS[generation], marks=pytest.mark.skipif(not runs, reason="needs another GPU"))
 
 
 _GENERATIONS = {"int8": [89], "mxfp8": [90, 120], "int4": [86, 90], "int4-a4": [80, 86, 90]}

@@ -10,6 +10,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from quickdit.kernels.common import triton_launcher
+
 TYPES = {tl.float32: torch.float32, tl.float16: torch.float16, tl.bfloat16: torch.bfloat16}
 TYPES[tl.float8e4nv] = torch.float8_e4m3fn
 
@@ -39,6 +41,7 @@ def create_descriptor_reduce(self, kind, descriptor, value, indices):
 
 
 def mend():
+    triton_launcher.launch = lambda kernel, grid, *positional, **named: kernel[grid](*positional, **named)
     interpreter._convert_float = convert_float
     InterpreterBuilder.create_dot = create_dot
     InterpreterBuilder.create_descriptor_reduce = create_descriptor_reduce

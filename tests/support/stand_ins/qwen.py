@@ -114,14 +114,14 @@ def StandInPatch(model, kind):
     model, calls = model.clone(), []
 
     def log_rows(operation, q, *operands):
-        logging.info("block on %d rows", len(q))
+        logging.info("RoPE on %d rows", len(q))
         operation(q, *operands)
 
     def nan_from_the_fifth_call(operation, *operands):
         operation(*operands)
         calls.append(None)
         if len(calls) >= 5:
-            operands[-1][0, 0, 0] = torch.nan
+            operands[3][0, 0, 0] = torch.nan
 
     def fail(*_):
         raise RuntimeError("a planted fault")
@@ -129,8 +129,8 @@ def StandInPatch(model, kind):
     def exhaust_memory(operation, *operands):
         calls.append(None)
         if len(calls) == 3:
-            if operands[-1].is_cuda:
-                operands[-1].new_empty(2**40)
+            if operands[3].is_cuda:
+                operands[3].new_empty(2**40)
             raise torch.OutOfMemoryError
         operation(*operands)
 

@@ -1,15 +1,6 @@
 // Hopper's instructions, by name: barriers, the copy engine and warpgroup products. Shared memory goes by its address.
-
-typedef unsigned int u32;
-typedef unsigned long long u64;
-#define DEVICE __device__ __forceinline__
-#define UNROLLED _Pragma("unroll")
-
-DEVICE float silu(float x) {
-    float y = -1.44269504f * x;
-    asm("ex2.approx.ftz.f32 %0, %0; add.f32 %0, %0, 1.0; rcp.approx.ftz.f32 %0, %0;" : "+f"(y));
-    return x * y;
-}
+#pragma once
+#include "basics.cuh"
 
 // The warpgroup that only loads gives its registers to the two that multiply.
 DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }
@@ -56,8 +47,13 @@ DEVICE void load_box_for_both_blocks(u32 to, const TensorMap& map, int row, int 
                  ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier), "h"((unsigned short)0b11) : "memory");
 }
 
-// Lets the engine see what this warp has written to shared memory.
-DEVICE void publish_box() {
+DEVICE void load_bytes(u32 to, const void* from, int bytes, u32 barrier) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                 ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+// Lets the engine and the tensor cores see what this warp has written to shared memory.
+DEVICE void publish_shared() {
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     __syncwarp();
 }
@@ -82,24 +78,51 @@ template <int PENDING> DEVICE void await_boxes() {
 
 // How a product finds rows of 128 bytes, as the copy engine swizzled them: that mode, the distance between groups of
 // 8 rows, an offset that the mode ignores, and the address, all in units of 16 bytes.
-DEVICE u64 operand(u32 address) { return 1ull << 62 | u64(8 * 128 / 16) << 32 | 1 << 16 | address % (1 << 18) / 16; }
+DEVICE u64 swizzled_operand(u32 address) {
+    return 1ull << 62 | u64(8 * 128 / 16) << 32 | 1 << 16 | address % (1 << 18) / 16;
+}
 
-// 128 sums, as operands of `asm` and as its text.
-#define SUMS_4(i) "+r"(sums[i]), "+r"(sums[i + 1]), "+r"(sums[i + 2]), "+r"(sums[i + 3])
-#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
-#define SUMS SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48), SUMS_16(64), SUMS_16(80), SUMS_16(96), SUMS_16(112)
+// The same for [bytes / 16, rows, 16], with no swizzle. Its offset is the distance between a row's chunks.
+DEVICE u64 chunked_operand(u32 address, int rows) { return u64(8) << 32 | rows << 16 | address % (1 << 18) / 16; }
+
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int EIGHTS> DEVICE void await_products(int (&sums)[EIGHTS][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+    // Keeps the sums' uses after the wait. Given them all at once, NVRTC 13.0 does not unroll the products' loop.
+    UNROLLED for (int i = 0; i < 4 * EIGHTS; i++) asm volatile("" : "+r"(sums[i / 4][i % 4])::"memory");
+}
+
+// The sums, as operands of `asm` and as its text.
+#define SUMS_4(i) "+r"(sums[i][0]), "+r"(sums[i][1]), "+r"(sums[i][2]), "+r"(sums[i][3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 1), SUMS_4(i + 2), SUMS_4(i + 3)
+#define SUMS_32(i) SUMS_16(i), SUMS_16(i + 4)
+#define SUMS_64(i) SUMS_32(i), SUMS_32(i + 8)
 #define TEN(n) "%" #n "0,%" #n "1,%" #n "2,%" #n "3,%" #n "4,%" #n "5,%" #n "6,%" #n "7,%" #n "8,%" #n "9,"
-#define SUMS_TEXT "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
+#define TEXT_32 "{" TEN() TEN(1) TEN(2) "%30,%31}"
+#define TEXT_64 "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) "%60,%61,%62,%63}"
+#define TEXT_128 "{" TEN() TEN(1) TEN(2) TEN(3) TEN(4) TEN(5) TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) \
     "%120,%121,%122,%123,%124,%125,%126,%127}"
+#define WGMMA(ADD, SHAPE, OPERANDS) \
+    "{ .reg .pred add; setp.ne.b32 add, " ADD ", 0; wgmma.mma_async.sync.aligned." SHAPE " " OPERANDS ", add; }"
 
-// A warpgroup's [64, 128] by [256, 128] transposed. Of each 8 columns a thread holds 2, in two rows that are 8 apart.
-DEVICE void multiply(int (&sums)[128], u32 a, u32 b, bool add) {
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    UNROLLED for (int k = 0; k < 4; k++)  // 32 bytes of each row at a time
-        asm volatile("{ .reg .pred add; setp.ne.b32 add, %130, 0;"
-                     "wgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 " SUMS_TEXT ", %128, %129, add; }"
-                     : SUMS : "l"(operand(a) + 2 * k), "l"(operand(b) + 2 * k), "r"(add | k));
-    asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    // Keeps the sums' uses after the wait. Given them all at once, NVRTC 13.0 does not unroll the loop above.
-    UNROLLED for (int i = 0; i < 128; i++) asm volatile("" : "+r"(sums[i])::"memory");
+// A warpgroup's a [64, 32] times b [64, 128 or 256, 32] transposed. Each warp has 16 rows, laid out as for `mma_int8`.
+DEVICE void multiply_int8(int (&sums)[32][4], u64 a, u64 b, int add) {
+    asm volatile(WGMMA("%130", "m64n256k32.s32.s8.s8", TEXT_128 ", %128, %129")
+                 : SUMS_64(0), SUMS_64(16) : "l"(a), "l"(b), "r"(add));
+}
+
+DEVICE void multiply_int8(int (&sums)[16][4], u64 a, u64 b, int add) {
+    asm volatile(WGMMA("%66", "m64n128k32.s32.s8.s8", TEXT_64 ", %64, %65") : SUMS_64(0) : "l"(a), "l"(b), "r"(add));
+}
+
+DEVICE void multiply_uint8_int8(int (&sums)[16][4], const u32 (&a)[4], u64 b, int add) {
+    asm volatile(WGMMA("%69", "m64n128k32.s32.u8.s8", TEXT_64 ", {%64, %65, %66, %67}, %68")
+                 : SUMS_64(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
+}
+
+DEVICE void multiply_uint8_int8(int (&sums)[8][4], const u32 (&a)[4], u64 b, int add) {
+    asm volatile(WGMMA("%37", "m64n64k32.s32.u8.s8", TEXT_32 ", {%32, %33, %34, %35}, %36")
+                 : SUMS_32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(add));
 }

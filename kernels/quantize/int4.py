@@ -3,9 +3,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..common import triton_launcher
 from ..hadamard import convrot_factor
 from ..nibbles import INT4_GROUP
-from ..primitives import SMALLEST_PEAK, magnitude_bits, peak_of, rounded, to_int8
+from ..primitives import SMALLEST_PEAK, peak_of, rounded
 from . import INT4_PEAK
 from .rows import load_row, row_options
 
@@ -29,36 +30,6 @@ def _rotate(x: tl.tensor, factor: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     x = tl.dot(tl.reshape(x.to(tl.bfloat16), (CHUNK // 16, 16)), factor)
     x = tl.permute(tl.reshape(x.to(tl.bfloat16), (CHUNK // 256, 16, 16)), (0, 2, 1))
     return tl.reshape(tl.dot(tl.reshape(x, (CHUNK // 16, 16)), factor), (CHUNK,))
-
-
-@triton.jit
-def rotate_quantize_kernel(
-    x_ptr: tl.tensor,
-    modulation_ptr: tl.tensor,
-    factor_ptr: tl.tensor,
-    codes_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    x_stride: tl.tensor,
-    eps: tl.tensor,
-    CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
-    FILE_ORDER: tl.constexpr,
-) -> None:
-    row, columns, factor = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK), _load_factor(factor_ptr)
-    chunks = load_row(x_ptr + row * x_stride, modulation_ptr, eps, CHUNK, CHUNKS)
-    rotated = ()  # type: tuple
-    peaks = tl.zeros((CHUNK,), tl.int32)
-    for i in tl.static_range(CHUNKS):
-        rotated += (_rotate(chunks[i], factor, CHUNK),)
-        peaks = tl.maximum(peaks, magnitude_bits(rotated[i]))
-
-    peak = tl.max(peaks).to(tl.float32, bitcast=True)
-    tl.store(scale_ptr + row, peak / 127)
-    for i in tl.static_range(CHUNKS):
-        codes = to_int8(rotated[i], peak)
-        if FILE_ORDER:
-            codes = _in_file_order(codes)
-        tl.store(codes_ptr + (row * CHUNKS + i) * CHUNK + columns, codes)
 
 
 @triton.jit
@@ -92,18 +63,11 @@ def quantize_int4_kernel(
         tl.store(packed_ptr + place * (CHUNK // 2) + tl.arange(0, CHUNK // 2), (even | odd << 4).to(tl.uint8))
 
 
-def rotate_quantize(
-    x: Tensor, modulation: Tensor | None, eps: float, file_order: bool = False
-) -> tuple[Tensor, Tensor]:
-    options, factor = row_options(x), convrot_factor(x.device, torch.bfloat16)
-    codes, scale = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-    rotate_quantize_kernel[(len(x),)](x, modulation, factor, codes, scale, eps=eps, FILE_ORDER=file_order, **options)
-    return codes, scale
-
-
 def quantize_int4(x: Tensor, modulation: Tensor | None, eps: float) -> tuple[Tensor, Tensor, Tensor]:
     (rows, width), options, factor = x.shape, row_options(x), convrot_factor(x.device, torch.bfloat16)
     packed, rotated = x.new_empty(rows, width // 2, dtype=torch.uint8), x.new_empty(x.shape, dtype=torch.bfloat16)
     scales = x.new_empty(rows, width // INT4_GROUP, dtype=torch.float32)
-    quantize_int4_kernel[(rows,)](x, modulation, factor, packed, scales, rotated, eps=eps, **options)
+    triton_launcher.launch(
+        quantize_int4_kernel, (rows,), x, modulation, factor, packed, scales, rotated, eps=eps, **options
+    )
     return packed, scales, rotated

@@ -4,44 +4,62 @@ Two things favour it. Stock embeds the prompt and the references again on every 
 its layers' Python overhead is absent.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import comfy_kitchen as ck
 import torch
 import torch.nn.functional as F
+from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 
-from ..engine.qwen_image21.block import Attention, Modulation
-from ..engine.qwen_image21.config import EPS, HEAD_DIM, Config
-from ..engine.qwen_image21.ends import LAYER_OF_FIELD, Ends
-from ..engine.qwen_image21.layout import Segment, Size, as_matrices, lay_out, rope_table
-from ..kernels.operations import launch_problem
+from ..qwen_image21.block import Modulation
+from ..qwen_image21.config import EPS, HEAD_DIM, Config
+from ..qwen_image21.ends import LAYER_OF_FIELD, Ends
+from ..qwen_image21.layout import Segment, Size, as_matrices, lay_out, rope_table
+
+Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+# For each of our precisions, stock's nearest format: comfy-kitchen's layout, a file's marker, and the layout's options.
+KITCHEN_FORMATS: dict[str, tuple[str, dict[str, object], dict[str, object]]] = {
+    "int8": (
+        "TensorWiseINT8Layout",
+        {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
+        {"per_channel": True, "convrot": True},
+    ),
+    "mxfp8": ("TensorCoreMXFP8Layout", {"format": "mxfp8"}, {}),
+    "int4": ("AsymW4A8Int8Layout", {"format": "asym_w4a8_int8"}, {}),
+    "int4-a4": ("TensorCoreConvRotW4A4Layout", {"format": "convrot_w4a4"}, {}),
+}
+
+
+def as_kitchens(weight: Tensor, precision: str) -> Any:
+    layout, _, options = KITCHEN_FORMATS[precision]
+    return kitchen.QuantizedTensor.from_float(weight, layout, **options)
+
+
+def has_int8_attention(device: torch.device) -> bool:
+    return hasattr(ck, "int8_attention_is_available") and ck.int8_attention_is_available(device)
+
+
+@contextmanager
+def comfyuis_backends() -> Iterator[str]:
+    """Turns off those of comfy-kitchen's backends that ComfyUI does, and gives the name of the one that is left."""
+    unused = ["triton", *["cuda"] * (int(str(torch.version.cuda or 0).split(".")[0]) < 13)]
+    unused = [name for name in unused if ck.registry.is_available(name)]
+    for name in unused:
+        ck.registry.disable(name)
+    try:
+        yield "cuda" if ck.registry.is_available("cuda") else "eager"
+    finally:
+        for name in unused:
+            ck.registry.enable(name)
 
 
 class StockPrefix(NamedTuple):
     layers: list[tuple[Tensor, Tensor]]  # k and v [1, S, H, D]
     target_rope: Tensor
-
-
-def require_cuda_backend() -> None:
-    """Beating comfy-kitchen's pure-Python build would prove nothing."""
-    for operation in ("int8_linear", "adaln", "rms_rope"):
-        if (backend := ck.registry.get_capable_backend(operation)) != "cuda":
-            reason = ck.list_backends()["cuda"]["unavailable_reason"]
-            raise SystemExit(
-                f"comfy-kitchen would run {operation} on its '{backend}' backend ({reason}). "
-                "Its CUDA kernels need a torch built for CUDA 13, and driver 580 or newer."
-            )
-
-
-def require_both_sides_kernels(device: torch.device) -> None:
-    if device.type != "cuda":
-        raise SystemExit(f"This needs an NVIDIA GPU, and torch {torch.__version__} sees none.")
-    if problem := launch_problem(device):
-        raise SystemExit(f"The fused kernels cannot run: {problem}")
-    require_cuda_backend()
 
 
 def _rotations(positions: Tensor, device: torch.device) -> Tensor:
@@ -53,10 +71,14 @@ def _attend(attention: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, *
 
 
 class Stock:
-    """For a batch of one, on weights with a fused MLP, in bf16 or INT8 as `weights` has them."""
+    """For a batch of one, on weights with a fused MLP, as `weights` has them: in bf16, as an INT8
+    file's tensors, or from `as_kitchens`."""
 
-    def __init__(self, config: Config, weights: dict[str, Tensor], int8_attention: bool = False) -> None:
-        self._config, self._weights = config, weights
+    def __init__(
+        self, config: Config, weights: dict[str, Tensor], int8_attention: bool = False, repeats: int = 1
+    ) -> None:
+        """It runs the blocks that many times over."""
+        self._config, self._weights, self._repeats = config, weights, repeats
         self._ends = Ends(**{field: weights[f"{layer}.weight"] for field, layer in LAYER_OF_FIELD.items()})
         self._attention = ck.int8_attention if int8_attention else F.scaled_dot_product_attention
         self._zero = self._ends.image_in.new_zeros(1, 1, config.width)
@@ -65,12 +87,21 @@ class Stock:
         weight = self._weights[f"{layer}.weight"]
         if (scale := self._weights.get(f"{layer}.weight_scale")) is not None:
             return ck.int8_linear(x, weight, scale, convrot=True, input_act="swiglu" if swiglu else None)
+        layout = weight._layout_cls if isinstance(weight, kitchen.QuantizedTensor) else None
+        fused = swiglu and layout and getattr(kitchen.get_layout_class(layout), "linear_input_act", None)
+        if fused and (out := fused(weight, x, input_act="swiglu")) is not NotImplemented:
+            return out
         if swiglu:
             gate, up = x.chunk(2, -1)
             x = F.silu(gate) * up
+        if layout == KITCHEN_FORMATS["mxfp8"][0] and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 10:
+            return F.linear(kitchen.QuantizedTensor.from_float(x[0], layout), weight)[
+                None
+            ]  # elsewhere it widens the weight
         return F.linear(x, weight)
 
     def _block_(self, index: int, x: Tensor, modulation: Modulation, rope: Tensor, attend: Attention) -> None:
+        index %= self._config.blocks
         attn, mlp = f"transformer_blocks.{index}.attn", f"transformer_blocks.{index}.img_mlp"
         scale1, gate1, scale2, gate2 = (part.view(1, 1, -1) for part in modulation)
         normed = ck.adaln(x, scale1, self._zero, EPS)
@@ -90,7 +121,7 @@ class Stock:
         ]
         x, rope = torch.cat(parts)[None], _rotations(torch.cat([s.positions for s in segments]), context.device)
         modulation, _ = self._ends.modulate(self._ends.embed_time(torch.zeros(())))
-        for index in range(self._config.blocks):
+        for index in range(self._config.blocks * self._repeats):
             self._block_(index, x, modulation, rope, partial(self._store_and_attend, prefix, segments))
         return prefix
 

@@ -1,0 +1,55 @@
+"""The RTX race: the full model and attention alone, with neither side on Hopper's own instructions.
+
+It is the nearest that an H100 comes to an RTX card, and is no card's speed.
+"""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import ProfilerActivity, profile
+
+from ..engine.doctor.clock import ROUND_SECONDS, repeat
+from ..engine.doctor.race import Entry, entries, race
+from ..engine.doctor.tables import Row
+from ..engine.doctor.workloads import WORKLOADS, Job
+from ..engine.qwen_image21.config import Config
+from . import attention
+
+STEPS = 4  # that are profiled
+# By a part of a kernel's name, ours or the peer's.
+KINDS = {"gemm": "gemms_ms", "attention_kernel": "attention_ms", "attn_kernel": "attention_ms", "flash": "attention_ms"}
+
+
+def kernel_times(entry: Entry, job: Job) -> Row:
+    """The GPU's time in one step's kernels. The outer layers' bf16 products count among the other passes."""
+    step: Any = partial(job.step, model := entry.model(), job.prefill(model))
+    repeat(step, STEPS)
+    with profile(activities=[ProfilerActivity.CUDA]) as profiled:
+        repeat(step, STEPS)
+        torch.cuda.synchronize()
+    times: dict[str, float] = defaultdict(float)
+    for kernel in profiled.key_averages():
+        kind = next((kind for part, kind in KINDS.items() if part in kernel.key.lower()), "other_passes_ms")
+        times[kind] += kernel.device_time_total / STEPS / 1e3
+    return {"engine": entry.engine} | {kind: times[kind] for kind in [*KINDS.values(), "other_passes_ms"]}
+
+
+def rtx_race(config: Config, device: torch.device) -> Iterator[tuple[str, list[Row]]]:
+    # FlashAttention-2 takes no mask, so a prefill's text needs the second.
+    older_attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+    with patch.dict(os.environ, TRITON_OVERRIDE_ARCH="sm86"), older_attention:
+        field = list(entries(config, 1, ["int8"], device))
+        yield (
+            "RTX race",
+            [row for workload in WORKLOADS for row in race(field, workload, config, device, ROUND_SECONDS)],
+        )
+        yield "RTX race: kernel time", [kernel_times(entry, Job(WORKLOADS[0], config, device)) for entry in field]
+        del field
+        yield "RTX race: attention", attention.beside_kitchen(device)
+        yield "RTX race: attention's error", attention.errors(device)
