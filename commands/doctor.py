@@ -2,13 +2,16 @@
 
 import argparse
 import json
+from typing import Any
+
+import torch
 
 from ..engine.doctor.findings import as_text, examine
 from ..engine.doctor.race import REPEATS, race_on
 from ..engine.doctor.tables import markdown
 from ..engine.doctor.timings import timings
 from ..engine.loading import default_dtype
-from ..kernels.gpu import has_lost_context, resolve_device
+from ..kernels.gpu import resolve_device
 from ..kernels.selfcheck import KernelFault
 
 
@@ -18,15 +21,24 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true")
 
 
+def _bench(device: torch.device, findings: dict[str, Any], sections: dict[str, list[str]]) -> None:
+    """Adds to both as it goes, so that a failure loses nothing that was measured."""
+    findings["timings"] = timings(device, default_dtype(device))
+    sections["Timings"] = markdown(findings["timings"]).splitlines()
+    findings["race"], findings["fastest"] = race_on(device)
+    method = f"A step here is {REPEATS} blocks of the model's 32, on random weights.\n"
+    sections |= {"Race": [method, *markdown(findings["race"]).splitlines()], "Fastest": [findings["fastest"]]}
+
+
 def run(args: argparse.Namespace) -> None:
     device = resolve_device(args.device)
-    findings, sections = examine(device, default_dtype(device), retry=True), {}
-    if args.bench and not has_lost_context(device):
-        findings["timings"] = timings(device, default_dtype(device))
-        findings["race"], findings["fastest"] = race_on(device)
-        sections = {name.title(): markdown(findings[name]).splitlines() for name in ("timings", "race")}
-        sections["Race"].insert(0, f"A step here is {REPEATS} blocks of the model's 32, on random weights.\n")
-        sections["Fastest"] = [findings["fastest"]]
+    findings, failure = examine(device, default_dtype(device), retry=True), None
+    sections: dict[str, list[str]] = {}
+    try:
+        if args.bench:
+            _bench(device, findings, sections)
+    except RuntimeError as error:  # CUDA's, which may be the peer's fault. The report matters most on such a card
+        failure = f"the timing stopped, because CUDA failed: {error}"
     print(json.dumps(findings, indent=1) if args.json else as_text(findings, sections))
-    if not findings["ok"]:
-        raise KernelFault("not every kernel works on this machine")
+    if failure or not findings["ok"]:
+        raise KernelFault(failure or "not every kernel works on this machine")

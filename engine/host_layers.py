@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.workspace import HEAD_DIMS
+from ..kernels.common.uncompiled import uncompiled
 from ..kernels.formats import Quantized
 from ..kernels.gemm import Epilogue
 from ..kernels.gpu import Tuning, running_on
@@ -43,6 +44,7 @@ def _require_kernels(
         require(ops, device, check)
 
 
+@uncompiled
 def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
     """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
     out = x.new_empty(*x.shape[:-1], n := len(next(iter(weight))))

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .common.uncompiled import uncompiled
 from .fp8.exponents import BLOCK, swizzle, swizzled_shape, unswizzle
 from .fp8.twin import FP8
 from .gemm import Epilogue
@@ -98,6 +99,7 @@ class MXFP8Tensor:
         scale = scale if backend == "flashinfer" else ensure_mxfp8_scale_dtype(scale)
         return cls(x.new_empty(x.shape, dtype=FP8), scale, x.dtype, backend).quantize_(x)
 
+    @uncompiled
     def quantize_(self, x: Tensor) -> "MXFP8Tensor":
         """Refills it from x, of the same shape. `data` and `scale` keep their addresses, and `dtype` stays."""
         _check_source(x)
@@ -137,6 +139,7 @@ def _multiply(ops: Operations, a: MXFP8Tensor, b: MXFP8Tensor, dtype: torch.dtyp
     return out[:, : len(b.data)].contiguous()
 
 
+@uncompiled
 def mxfp8_gemm(a: MXFP8Tensor, b: MXFP8Tensor, *, out_dtype: torch.dtype | None = None) -> Tensor:
     """a [M, K] times b [N, K] transposed -> [M, N], by default in a's dtype.
 

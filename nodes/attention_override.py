@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ..kernels.attention.grouped import attend_in_groups, check_for
 from ..kernels.attention.workspace import HEAD_DIMS
+from ..kernels.common.uncompiled import uncompiled
 from ..kernels.operations import DTYPES, launch_problem, operations_for
 from ..kernels.selfcheck import KernelFault, fault_of
 from .notices import warn
 from .tally import Tally
 
 SLOT = "optimized_attention_override"
-MIN_TOKENS = 8192  # around here, quantizing starts to save an H100 more than it costs
+MIN_TOKENS = 8192  # shorter calls gain little
 RECLAIMABLE = 256 << 20  # bytes. With dynamic VRAM, memory that looks taken is given up on demand
 MASKED_OUT = -1e4  # in an additive mask
 # They ask for nothing that we would not do: sums are in fp32 anyway, and unequal head counts show in the shapes.
@@ -55,6 +56,7 @@ class AttentionOverride:
             return out
         return self._previous(original, *args, **kwargs) if self._previous else original(*args, **kwargs)
 
+    @uncompiled
     def _attend(
         self,
         q: Tensor,

@@ -18,8 +18,8 @@ from ...kernels.selfcheck import (
     attention_check,
     checks_of,
     fault_of,
-    forget_crash,
     has_crashed,
+    retry_crashed,
     rope_check,
 )
 from ..paths import PRECISIONS, Choices, attention_checks, planned_path, proven_path
@@ -52,12 +52,12 @@ def _checks(ops: Operations, dtype: torch.dtype) -> list[Check]:
 
 def _kernels(ops: Operations, device: torch.device, dtype: torch.dtype, retry: bool) -> list[dict[str, Any]]:
     """Those that crashed come last, since nothing can be checked after another crash."""
-    results = []
-    for check in sorted(_checks(ops, dtype), key=lambda check: has_crashed(ops, device, check)):
-        if retry and not has_lost_context(device):
-            forget_crash(ops, device, check)
+    results, checks = [], _checks(ops, dtype)
+    for check in sorted(checks, key=lambda check: has_crashed(ops, device, check)):
         start = time.perf_counter()
         try:
+            if retry and has_crashed(ops, device, check) and not has_lost_context(device):
+                retry_crashed(ops, device, [variant for variant in checks if variant.kernel == check.kernel])
             fault = fault_of(ops, device, check)
         except KernelFault as crash:
             fault = str(crash)

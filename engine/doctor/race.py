@@ -73,7 +73,7 @@ def race(field: Sequence[Entry], workload: Workload, config: Config, device: tor
             steps[f"{precision} {engine}"] = step
         except Exception as error:  # any version of comfy-kitchen may be installed, on any card
             is_memory = isinstance(error, torch.OutOfMemoryError)
-            notes[precision, engine] = "out of memory" if is_memory else " ".join(str(error).split())[:200]
+            notes[precision, engine] = "out of memory" if is_memory else " ".join(repr(error).split())[:200]
     times, rows = race_ms(steps, seconds), []
     for precision, engine, _ in field:
         ms = times.get(f"{precision} {engine}")
@@ -117,6 +117,8 @@ def race_on(device: torch.device) -> tuple[list[Row], str]:
         rows = race(field, workloads[0], config, device, SECONDS)
         verdict, field = fastest(rows), [entry for entry in field if entry.precision == "int8"]
         rows += [row for workload in workloads[1:] for row in race(field, workload, config, device, SECONDS)]
+    if backend and not any(row["step_ms"] for row in rows if row["engine"] != OURS):
+        return rows, f"None of ComfyUI's own kernels ran, so update comfy-kitchen to compare with them. {verdict}"
     if backend is None:
         return rows, f"comfy-kitchen is not installed, so ComfyUI's own kernels were not timed. {verdict}"
     return rows, f"ComfyUI's steps ran on comfy-kitchen's {backend} backend, as they would in ComfyUI. {verdict}"

@@ -32,8 +32,9 @@ struct Softmax {
         int largest = scores[0][2 * half];
         UNROLLED for (int i = 1; i < T / 4; i++) largest = max(largest, scores[i / 2][2 * half + i % 2]);
         const float scale = query_scale * key_scale;
-        tile_top = over_quad(largest, Max()) * scale;
-        const float offset = LOG2_255 - tile_top;
+        const float top_code = over_quad(largest, Max());
+        const float offset = __fmaf_rd(-top_code, scale, LOG2_255);  // rounded down, so that no weight passes 255
+        tile_top = top_code * scale;
         tile_mass = 0;  // of the unrounded weights, which errs less on trained attention
         UNROLLED for (int word = 0; word < T / 16; word++) {
             float p[4];

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..common.cuda_launcher import aligned
+from ..common.uncompiled import uncompiled
 from ..gpu import available_bytes, running_on
 from ..operations import DTYPES, Operations, launch_problem, operations_for
 from ..selfcheck import Check, attention_check, require
@@ -15,6 +16,7 @@ from .workspace import HEAD_DIMS, plan
 ALWAYS_FITS = 64 << 20  # bytes; asking the driver what is free would take longer than such a call
 
 
+@uncompiled
 def quantized_attention(
     q: Tensor,
     k: Tensor,
@@ -63,6 +65,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: floa
         raise ValueError(f"scale must be positive, not {scale}")
 
 
+@uncompiled
 def attend_in_groups(
     ops: Operations,
     q: Tensor,

@@ -1,6 +1,7 @@
 """Compiles CUDA C++ with the NVRTC that torch ships. It needs no GPU, no toolkit and no C compiler."""
 
 import ctypes
+import locale
 import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -60,11 +61,14 @@ def _compile(name: str, text: bytes, headers: Mapping[bytes, bytes], options: Se
         _call(f"nvrtcGet{kind}", program, buffer := ctypes.create_string_buffer(size.value))
         return buffer.raw
 
+    settings = locale.setlocale(locale.LC_ALL)  # NVRTC 12.4 resets it, and with it the encoding of every later file
     try:
         if _library().nvrtcCompileProgram(program, len(options), _strings(options)):
             raise RuntimeError(f"NVRTC cannot build {name}: {output('ProgramLog')[:-1].decode()}")
         return {kind: output(kind) for kind in ("CUBIN", "PTX")}
     finally:
+        if locale.setlocale(locale.LC_ALL) != settings:
+            locale.setlocale(locale.LC_ALL, settings)
         _call("nvrtcDestroyProgram", ctypes.byref(program))
 
 

@@ -28,6 +28,8 @@ def row_scaled_gemm(
 ) -> None:
     (m, n, k), a, b = checked_sizes(a, b, out, epilogue, DEPTH), aligned(a), aligned(b)
     require_aligned("out", out)
+    if m > 1 and out.stride(0) % 8:
+        raise ValueError(f"the rows of out must be a multiple of 8 values apart, not {out.stride(0)}")
     if n % (multiple := 2 * SWIGLU_RUN if epilogue is Epilogue.SWIGLU else 8):
         raise ValueError(f"b needs a multiple of {multiple} rows, not {n}")
     operands = a, checked_scale(a_scale, a), b, checked_scale(b_scale, b), checked_vector(vector, out, epilogue)

@@ -4,6 +4,7 @@ It is the loaded kernel that answers, since a driver can change code as it loads
 Once for a GPU, a GEMM and attention must also agree with their twins under full load.
 """
 
+import logging
 from collections.abc import Iterable, Sequence
 from functools import cache
 
@@ -51,21 +52,23 @@ def has_crashed(ops: Operations, device: torch.device, check: Check) -> bool:
     return history.recall(ops, device, ("crashed", check.kernel))
 
 
-def forget_crash(ops: Operations, device: torch.device, check: Check) -> None:
-    """To be called before this process asks about that kernel."""
-    if has_crashed(ops, device, check):
-        history.record(ops, device, ("crashed", check.kernel), False)
-
-
 def _ask(ops: Operations, device: torch.device, check: Check) -> str | None:
     with running_on(device), torch.device("cpu"):  # whatever the default device is
         if fault := diagnose(_ASKERS[check.kernel].answers(ops, device, check)):
             return fault
         if full_load.applies_to(check) and history.is_kept(ops, device) and not history.recall(ops, device, check):
-            if fault := full_load.fault_under_load(ops, device, check):
-                return fault
-            history.record(ops, device, check)
+            try:
+                if fault := full_load.fault_under_load(ops, device, check):
+                    return fault
+                history.record(ops, device, check)
+            except full_load.NotChecked as reason:
+                notice = "QuickDiT could not check %s with the GPU full, and will try after a restart: %s"
+                logging.getLogger("quickdit").warning(notice, check, reason)
     return None
+
+
+def _failed(device: torch.device, check: Check) -> str:
+    return f"{check} failed its self-check on {name_of(device)}"
 
 
 @cache
@@ -75,9 +78,22 @@ def fault_of(ops: Operations, device: torch.device, check: Check) -> str | None:
         raise RuntimeError(f"{check} has yet to be checked: run it once before capturing a CUDA graph")
     if check.kernel not in _ASKERS:  # not a fault, from which `auto` would go on to another path
         raise ValueError(f"the self-check has no questions for the kernel {check.kernel!r}")
-    failed = f"{check} failed its self-check on {name_of(device)}"
     if has_crashed(ops, device, check):
-        return f"{failed}: it crashed CUDA when it was last tried, and only `quickdit doctor` tries it again"
+        cause = "it crashed CUDA when it was last tried, and only `quickdit doctor` tries it again"
+        return f"{_failed(device, check)}: {cause}"
+    return _run_check(ops, device, check)
+
+
+def retry_crashed(ops: Operations, device: torch.device, checks: Sequence[Check]) -> None:
+    """For variants of one kernel. The crash is forgotten only once all have run, in case one hangs the process."""
+    for check in checks:
+        _run_check(ops, device, check)
+    history.record(ops, device, ("crashed", checks[0].kernel), False)
+    fault_of.cache_clear()
+
+
+def _run_check(ops: Operations, device: torch.device, check: Check) -> str | None:
+    failed = _failed(device, check)
     if has_lost_context(device):  # asked first, so that the blame is not this kernel's
         raise KernelFault(f"{check} cannot be checked, because CUDA crashed earlier. {RESTART}")
     try:

@@ -64,10 +64,21 @@ def applies_to(check: Check) -> bool:
     return check.kernel == "attention" or check.kernel.endswith("gemm")
 
 
+class NotChecked(Exception):
+    """Torch could not make the job or its expected result, as when VRAM is short. That says nothing of the kernel."""
+
+
 def fault_under_load(ops: Operations, device: torch.device, check: Check) -> str | None:
-    rows = ROWS_A_MULTIPROCESSOR * multiprocessors(device) + 5
-    run = (_attention if check.kernel == "attention" else _gemm)(check, rows, torch.Generator(device).manual_seed(0))
-    first, second, expected = run(ops), run(ops), run(twins(ops.tuning)).float()
+    rows, job = (
+        ROWS_A_MULTIPROCESSOR * multiprocessors(device) + 5,
+        _attention if check.kernel == "attention" else _gemm,
+    )
+    try:
+        run = job(check, rows, torch.Generator(device).manual_seed(0))
+        expected = run(twins(ops.tuning)).float()
+    except RuntimeError as error:
+        raise NotChecked(str(error).partition("\n")[0]) from None
+    first, second = run(ops), run(ops)
     floor = TOLERANCE * expected.square().mean().sqrt().item()
     if wrong := int((~torch.isclose(first.float(), expected, TOLERANCE, floor)).sum()):
         return f"with the GPU full, {wrong:,} of {first.numel():,} results are not those of the PyTorch version"

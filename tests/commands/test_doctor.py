@@ -2,6 +2,7 @@ import json
 import re
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -70,6 +71,15 @@ def test_every_entry_of_the_race_computes_the_same_model():
     assert relative_error(job.run(once.model()), expected := job.run(first.model())) > 0.3
     for precision, engine, model in others:
         assert relative_error(job.run(model()), expected) < (0.25 if precision == "int4" else 0.06), (precision, engine)
+
+
+def test_a_crash_during_the_race_still_prints_what_was_found(monkeypatch, capsys):
+    monkeypatch.setattr(clock, "_sustained_ms", lambda work, seconds: [1.0])
+    monkeypatch.setattr(race, "race_ms", Mock(side_effect=RuntimeError("CUDA error: an illegal memory access")))
+    assert main(["doctor", "--bench"]) == 1
+    printed = capsys.readouterr()
+    assert "expand_int4 passed" in printed.out and "Timings" in printed.out
+    assert "illegal memory access" in printed.err
 
 
 def test_a_failed_check_is_named_with_what_follows_from_it(monkeypatch, capsys):

@@ -180,8 +180,9 @@ def test_scores_that_rise_from_tile_to_tile_or_are_huge_stay_right(operations, t
     q, k, v = heads(640, torch.float32)
     q[..., 0], k[..., 0] = 8, torch.arange(640, device=k.device)[:, None] // 128 * 40.0  # 41 doublings a tile
     assert relative_error(attend(operations(tuning), q[:20], k, v, 130), sdpa(q[:20], k, v)) < 0.25
-    q, k, v = heads(300, torch.float32)  # each query finds its own key, by scores of about 100,000
-    assert relative_error(attend(operations(tuning), 100 * k, 100 * k, v, 130), v) < 0.023
+    q, k, v = heads(300, torch.float32)  # each query finds its own key, by scores of about 100,000 or 3 million
+    for size in (100, 500):
+        assert relative_error(attend(operations(tuning), size * k, size * k, v, 130), v) < 0.023
 
 
 @every_tuning

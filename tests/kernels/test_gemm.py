@@ -88,6 +88,11 @@ def test_no_kernel_is_given_a_pointer_that_it_would_misread(gemm):
         gemm(a, a_scale, b, b_scale, randn(4, 257)[:, 1:], Epilogue.STORE)
 
 
+def test_rows_that_the_warp_level_kernel_would_misplace_are_refused():
+    with pytest.raises(ValueError, match="multiple of 8 values apart, not 12"):
+        warp.row_scaled_gemm(*operands(4, 8, 256), randn(4, 12)[:, :8], Epilogue.STORE)
+
+
 @both_kernels
 def test_mismatched_shapes_are_refused(gemm):
     with pytest.raises(ValueError, match=r"\(4, 256\) by \(256, 256\) transposed into \(4, 128\)"):

@@ -3,7 +3,9 @@
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ from quickdit.kernels import selfcheck
 from quickdit.kernels.common import disk_cache
 from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.operations import FUSED, fused, twins
-from quickdit.kernels.selfcheck import Check, KernelFault, attention_check, fault_of, history
+from quickdit.kernels.selfcheck import Check, KernelFault, attention_check, fault_of, full_load, history
 from quickdit.kernels.selfcheck.full_load import fault_under_load
 from quickdit.tests.support.devices import DEVICE, TUNINGS, every_tuning, needs_gpu
 
@@ -70,6 +72,15 @@ def test_it_runs_once_for_a_gpu_and_again_for_a_new_driver(machine, operation):
     for machine.driver, expected in [("580.1", 2), ("580.1", 2), ("590.4", 4)]:
         assert fault_of(with_fault_when_full(operation, calls.append), DEVICE, CHECKS[operation]) is None
         assert len(calls) == expected
+
+
+def test_torchs_own_failure_is_not_the_kernels_and_the_check_is_tried_again(machine, monkeypatch, caplog):
+    faulty = partial(with_fault_when_full, "int8_gemm", torch.Tensor.zero_)
+    with monkeypatch.context() as patch:
+        patch.setattr(full_load, "twins", Mock(side_effect=RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")))
+        assert fault_of(faulty(), DEVICE, CHECKS["int8_gemm"]) is None
+    assert "could not check int8_gemm" in caplog.text
+    assert "with the GPU full" in fault_of(faulty(), DEVICE, CHECKS["int8_gemm"])
 
 
 def crashing(machine, operation):

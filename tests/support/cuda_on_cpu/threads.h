@@ -130,5 +130,9 @@ static float __uint_as_float(unsigned bits) { return bits_of<float>(bits); }
 static float __int_as_float(int bits) { return bits_of<float>(bits); }
 static int __float_as_int(float x) { return bits_of<int>(x); }
 static int __popc(unsigned bits) { return __builtin_popcount(bits); }
+static float __fmaf_rd(float x, float y, float z) {
+    const double exact = double(x) * y + z;
+    return float(exact) > exact ? nextafterf(exact, -INFINITY) : exact;
+}
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __log2f log2f
