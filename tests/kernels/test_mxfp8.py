@@ -13,14 +13,15 @@ from quickdit.bench.workloads import relative_error
 from quickdit.kernels import MXFP8Tensor, ensure_mxfp8_scale_dtype, gpu, mxfp8_gemm, mxfp8_tensor, validate_mxfp8_tensor
 from quickdit.kernels.fp8.exponents import exponents_of
 from quickdit.kernels.operations import fused, twins
-from quickdit.tests.support.devices import DEVICE, needs_gpu, randn
+from quickdit.tests.support.devices import DEVICE, can_run, needs_gpu, randn
 
-PATHS = {"twin": twins(gpu.CPU), **{f"sm_{n}": fused(gpu.TUNINGS[n]) for n in (86, 89, 90, 120)}}
+PATHS = [pytest.param(twins(gpu.CPU), id="twin")]
+PATHS += [pytest.param(fused(gpu.TUNINGS[n]), id=f"sm_{n}", marks=can_run(n)) for n in (86, 89, 90, 120)]
 
 
 @pytest.fixture(params=PATHS)
 def on_each_path(request, monkeypatch):
-    monkeypatch.setattr(mxfp8_tensor, "operations_for", lambda device: PATHS[request.param])
+    monkeypatch.setattr(mxfp8_tensor, "operations_for", lambda device: request.param)
 
 
 def varied(rows, columns, dtype=torch.bfloat16, spread=3):

@@ -98,6 +98,8 @@ def test_int4_read_as_e2m1_is_named_with_the_kernel_the_gpu_and_both_values():
     ],
 )
 def test_a_planted_fault_is_named(kernel, planted, named):
+    if kernel in ("fp8_gemm", "block_scaled_gemm") and not SOUND.tuning.has_fp8:
+        pytest.skip("needs a GPU with FP8")
     assert named in fault_with(kernel, kernel, planted)
 
 

@@ -11,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
 from quickdit.engine.doctor.stock import as_kitchens
-from quickdit.tests.support.devices import needs_gpu
+from quickdit.kernels.operations import operations_for
+from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.host import Host
 from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx
@@ -144,6 +145,8 @@ def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(host, tmp_path, argum
 @pytest.mark.parametrize("precision", ["mxfp8", "int4", "int4-a4"])
 def test_the_other_precisions_take_every_linear_a_lora_and_offloading(host, precision):
     """Their error is held against that of comfy-kitchen's weights in stock's nearest format, decoded to float."""
+    if precision == "mxfp8" and not operations_for(DEVICE).tuning.fast_fp8:
+        pytest.skip("this GPU runs it as int8")
     weights, job = load_file(host.models / FLOAT), partial(ltx_graph, precision=precision)
     stored = quantized_by_kitchen(weights, precision)
     # Scales as bytes: under dynamic VRAM, 0.30 cannot open a file that has E8M0 tensors.

@@ -31,10 +31,14 @@ def assert_same_codes(codes, expected, share=0.02):
     assert difference.float().mean() <= share
 
 
-def _path(precision, generation):
-    """As on that generation. Only Hopper and the CPU can stand in for every GPU."""
+def can_run(generation):
+    """Only Hopper and the CPU can stand in for every GPU."""
     runs = DEVICE.type == "cpu" or gpu.generation_of(DEVICE) in (90, generation)
-    return pytest.param(precision, TUNINGS[generation], marks=pytest.mark.skipif(not runs, reason="needs another GPU"))
+    return pytest.mark.skipif(not runs, reason="needs another GPU")
+
+
+def _path(precision, generation):
+    return pytest.param(precision, TUNINGS[generation], marks=can_run(generation))
 
 
 _GENERATIONS = {"int8": [89], "mxfp8": [90, 120], "int4": [86, 90], "int4-a4": [80, 86, 90]}
