@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 RESULTS = Path(__file__).with_name("results.json")
 CHART = Path(__file__).parents[1] / "docs" / "speed.svg"
-WIDTH, BARS_LEFT, STOCKS_BAR, BAR_HEIGHT, ROW_HEIGHT, TOP = 680, 190, 400, 16, 46, 66
+WIDTH, BARS_LEFT, STOCKS_BAR, BAR_HEIGHT, ROW_HEIGHT, TOP = 710, 220, 400, 16, 46, 66
 INK, STOCK, OURS = "#1f2328", "#afb8c1", "#0969da"
 
 
@@ -28,6 +28,10 @@ def races(results: dict[str, Any]) -> Iterator[Race]:
     pair = ("stock INT8", "QuickDiT int8")
     for size in dict.fromkeys(row["workload"] for row in results["speed"]):
         yield Race(f"int8, {size}", *(_ms(results["speed"], "step_ms", workload=size, contender=c) for c in pair))
+    for size in dict.fromkeys(row["workload"] for row in results["RTX race"]):
+        ms = {row["engine"]: row["step_ms"] for row in results["RTX race"] if row["workload"] == size}
+        our_ms = ms.pop("QuickDiT")
+        yield Race(f"RTX race, {size}", min(ms.values()), our_ms)
     for precision in ("mxfp8", "int4"):
         times = (_ms(results["precisions"], "step_ms", contender=c) for c in ("stock INT8", precision))
         yield Race(f"{precision}, 1024²", *times)

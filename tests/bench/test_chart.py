@@ -16,9 +16,24 @@ def test_a_bar_is_as_long_as_its_share_of_stocks_time_in_the_same_run():
     results = {
         "machine": [{"gpu": "A <card>"}],
         "speed": rows("step_ms", {"stock bf16": 1, "stock INT8": 100, "QuickDiT int8": 50}, workload="small"),
+        "RTX race": [
+            {"workload": "small", "engine": engine, "step_ms": ms}
+            for engine, ms in {"QuickDiT": 70, "ComfyUI": 200, "ComfyUI with INT8 attention": 100}.items()
+        ],
         "precisions": rows("step_ms", {"stock INT8": 200, "mxfp8": 50, "int4": 150}),
         "LTX block": rows("block_ms", {"stock INT8": 10, "QuickDiT int8": 8}, weights="plain"),
     }
     svg = ElementTree.fromstring(chart.draw(results))
-    assert [float(bar.get("width")) for bar in svg.findall("{*}rect")[3:]] == [400, 200, 400, 100, 400, 300, 400, 320]
+    assert [float(bar.get("width")) for bar in svg.findall("{*}rect")[3:]] == [
+        400,
+        200,
+        400,
+        280,
+        400,
+        100,
+        400,
+        300,
+        400,
+        320,
+    ]
     assert {"50.0 ms, 2.00x", "50.0 ms, 4.00x", "150.0 ms, 1.33x", "8.0 ms, 1.25x"} < set(svg.itertext())
