@@ -43,4 +43,4 @@ def test_a_gpu_host_with_default_settings_draws_with_or_without_a_c_compiler(tmp
     with Host(tmp_path, environment=environment) as host:
         result = host.run(workflows.demo("an orange square on a grey background"))
     assert describe(result.pictures()[0]) == ("orange", "square", "grey")
-    assert ("fused kernels on" if has_compiler else "Triton could not launch") in result.log
+    assert "fused kernels on" in result.log and not result.warnings
