@@ -10,7 +10,8 @@ from ..kernels.attention.workspace import HEAD_DIMS
 from ..kernels.common.uncompiled import uncompiled
 from ..kernels.formats import Quantized
 from ..kernels.gemm import Epilogue
-from ..kernels.gpu import Tuning, running_on
+from ..kernels.gemm.warp import COLUMNS
+from ..kernels.gpu import running_on
 from ..kernels.hadamard import GROUP, convrot_factor, sylvester
 from ..kernels.operations import Operations, launch_problem, operations_for
 from ..kernels.selfcheck import Use, checks_of, require
@@ -30,10 +31,8 @@ def fits_kernels(shape: tuple[int, ...]) -> bool:
     return len(shape) == 2 and shape[0] % 128 == 0 and shape[1] % GROUP == 0
 
 
-def use_of(n: int, k: int, has_bias: bool, tuning: Tuning) -> Use:
-    return Use(
-        Epilogue.BIASED if has_bias else Epilogue.STORE, k, file_order=True, ragged=tuning.hopper and n % 256 > 0
-    )
+def use_of(n: int, k: int, has_bias: bool) -> Use:
+    return Use(Epilogue.BIASED if has_bias else Epilogue.STORE, k, file_order=True, ragged=n % COLUMNS > 0)
 
 
 @cache
@@ -49,7 +48,7 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tenso
     """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
     out = x.new_empty(*x.shape[:-1], n := len(next(iter(weight))))
     if x.numel():
-        use = use_of(n, x.shape[-1], bias is not None, (ops := operations_for(x.device)).tuning)
+        ops, use = operations_for(x.device), use_of(n, x.shape[-1], bias is not None)
         _require_kernels(type(weight), ops, x.device, x.dtype, use)
         with running_on(x.device):
             weight.multiply(ops, x.reshape(-1, x.shape[-1]).contiguous(), out.view(-1, n), bias)

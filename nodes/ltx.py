@@ -89,7 +89,7 @@ def open_ltx(files: ModelFiles, precision: str, attention: str, **host_options: 
     with open_checkpoint(files) as checkpoint:
         shapes = ltx_file.readable_linears(checkpoint)
         own, ops = ltx_file.files_precision(checkpoint, shapes), operations_for(device)
-        uses = [use_of(n, k, f"{layer}.bias" in checkpoint.entries, ops.tuning) for layer, (n, k) in shapes.items()]
+        uses = [use_of(n, k, f"{layer}.bias" in checkpoint.entries) for layer, (n, k) in shapes.items()]
         path = proven_path(choices, own, ops, device, dtype, uses)
         for notice in path.notices:
             warn(notice)

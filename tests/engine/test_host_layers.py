@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import comfy_kitchen
 import pytest
 import torch
@@ -5,7 +7,8 @@ import torch
 from quickdit.bench.workloads import relative_error
 from quickdit.engine import host_layers
 from quickdit.kernels.formats.int8 import RotatedInt8
-from quickdit.tests.support.devices import randn
+from quickdit.kernels.operations import twins
+from quickdit.tests.support.devices import TUNINGS, randn
 
 
 @pytest.mark.parametrize("has_bias", [False, True])
@@ -17,6 +20,16 @@ def test_a_linear_on_a_files_weight_equals_comfy_kitchens(has_bias):
     )
     assert relative_error(host_layers.quantized_linear(x, weight, bias), expected) < 0.01
     assert host_layers.quantized_linear(x[:, :0], weight, bias).shape == (2, 0, 384)
+
+
+@pytest.mark.parametrize("generation", [86, 90])
+def test_a_layer_that_ends_inside_a_tile_has_that_edge_checked_on_every_gpu(generation, monkeypatch):
+    asked = []
+    monkeypatch.setattr(host_layers, "operations_for", lambda device: replace(twins(TUNINGS[generation])))
+    monkeypatch.setattr(host_layers, "require", lambda ops, device, check: asked.append(check))
+    for rows in (256, 384):
+        host_layers.quantized_linear(randn(3, 256), RotatedInt8.quantize(randn(rows, 256)), None)
+    assert [check.ragged for check in asked if check.kernel == "int8_gemm"] == [False, True]
 
 
 def test_an_mlp_sees_a_panel_at_a_time_and_gives_the_same_bits(monkeypatch):

@@ -94,7 +94,7 @@ def launch_others(ops, rows):
 
 
 def launch_the_self_check(ops):
-    uses = [*Config().uses, *(use_of(512, k, True, ops.tuning) for k in (2048, 16384))]
+    uses = [*Config().uses, *(use_of(512, k, True) for k in (2048, 16384))]
     checks = [c for kind in formats_of(ops.tuning) for c in checks_of(kind.kernels(ops.tuning), torch.bfloat16, uses)]
     checks += [
         *attention_checks(torch.bfloat16, True),
