@@ -8,14 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import comfy_kitchen as ck
 import torch
 from torch import Tensor
 
 from ..cli import USERS_MISTAKES, tolerate_narrow_encodings
 from ..engine.doctor.clock import median_ms, race_ms
 from ..engine.doctor.findings import machine
-from ..engine.doctor.stock import Stock
+from ..engine.doctor.stock import Stock, has_int8_attention
 from ..engine.doctor.tables import Row, markdown
 from ..engine.doctor.workloads import WORKLOADS, Job, Workload
 from ..engine.files.checkpoint import open_checkpoint
@@ -75,7 +74,7 @@ def _openers(files: ModelFiles, config: Config, precisions: Sequence[str], devic
         return Stock(config, stock_weights(files, config, device), int8_attention)
 
     openers: dict[str, Opener] = {"exact": partial(_Ours, files, "exact", device), PEER: partial(stock, False)}
-    if ck.int8_attention_is_available(device):  # the faster of the two on some cards
+    if has_int8_attention(device):  # the faster of the two on some cards
         openers[PEER_WITH_INT8_ATTENTION] = partial(stock, True)
     return openers | {precision: partial(_Ours, files, precision, device) for precision in precisions}
 

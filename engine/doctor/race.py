@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -106,9 +105,7 @@ def fastest(rows: Sequence[Row]) -> str:
 
 def race_on(device: torch.device) -> tuple[list[Row], str]:
     """Every precision at the first size, and `int8` at the others too. It takes about 6 GB."""
-    config, workloads = (
-        (SMALL_CONFIG, SMALL_WORKLOADS) if device.type == "cpu" else (replace(Config(), blocks=1), WORKLOADS)
-    )
+    config, workloads = (SMALL_CONFIG, SMALL_WORKLOADS) if device.type == "cpu" else (Config(blocks=1), WORKLOADS)
     backends: Any = nullcontext
     if find_spec("comfy_kitchen"):
         from .stock import comfyuis_backends as backends

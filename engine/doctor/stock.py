@@ -95,9 +95,8 @@ class Stock:
             gate, up = x.chunk(2, -1)
             x = F.silu(gate) * up
         if layout == KITCHEN_FORMATS["mxfp8"][0] and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 10:
-            return F.linear(kitchen.QuantizedTensor.from_float(x[0], layout), weight)[
-                None
-            ]  # elsewhere it widens the weight
+            # On other GPUs, ComfyUI widens the weight instead.
+            return F.linear(kitchen.QuantizedTensor.from_float(x[0], layout), weight)[None]
         return F.linear(x, weight)
 
     def _block_(self, index: int, x: Tensor, modulation: Modulation, rope: Tensor, attend: Attention) -> None:

@@ -65,7 +65,6 @@ def _check(q: Tensor, k: Tensor, v: Tensor, key_mask: Tensor | None, scale: floa
         raise ValueError(f"scale must be positive, not {scale}")
 
 
-@uncompiled
 def attend_in_groups(
     ops: Operations,
     q: Tensor,

@@ -17,8 +17,7 @@ from .rope import known_norm_rope, placed_on
 
 N, K, RANK, HEADS, PREFIX = 2048, 1024, 128, 8, 300
 ROWS_A_MULTIPROCESSOR = 48  # three of a GEMM's tiles, or at least three of attention's blocks
-# Of a result's own size, plus that of the typical one. Rounding stays under a fifth of this.
-TOLERANCE = 0.1
+TOLERANCE = 0.1  # of a result's own size, plus that of the typical one
 Run = Callable[[Operations], Tensor]
 
 
@@ -69,10 +68,8 @@ class NotChecked(Exception):
 
 
 def fault_under_load(ops: Operations, device: torch.device, check: Check) -> str | None:
-    rows, job = (
-        ROWS_A_MULTIPROCESSOR * multiprocessors(device) + 5,
-        _attention if check.kernel == "attention" else _gemm,
-    )
+    rows = ROWS_A_MULTIPROCESSOR * multiprocessors(device) + 5
+    job = _attention if check.kernel == "attention" else _gemm
     try:
         run = job(check, rows, torch.Generator(device).manual_seed(0))
         expected = run(twins(ops.tuning)).float()

@@ -28,10 +28,8 @@ def placed_on(device: torch.device, dtype: torch.dtype, norm_rope: NormRope) -> 
 
 
 def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]:
-    norm_rope, pairs = (
-        known_norm_rope(TOKENS, check.width),
-        torch.tensor([1, 7]).repeat(TOKENS, HEADS, check.width // 2),
-    )
+    norm_rope = known_norm_rope(TOKENS, check.width)
+    pairs = torch.tensor([1, 7]).repeat(TOKENS, HEADS, check.width // 2)
     sizes = (1 + torch.arange(TOKENS * HEADS) % 5).view(TOKENS, HEADS, 1)
     signs = 1 - 2 * (torch.arange(HEADS)[:, None] % 2)
     ops.norm_rope_(x := (pairs * signs * sizes).to(device, check.dtype), placed_on(device, check.dtype, norm_rope))
