@@ -64,9 +64,9 @@ def _contender(weights: dict[str, Tensor], dtype: torch.dtype, linears: bool = F
     """Stock, but for what the flags make ours."""
     import comfy.ops
 
-    from ..nodes.attention_override import MIN_TOKENS, SLOT, AttentionOverride
-    from ..nodes.ltx import swap_layers
-    from ..nodes.tally import Tally
+    from ..nodes.any_model.load import swap_layers
+    from ..nodes.common.attention_override import MIN_TOKENS, SLOT, AttentionOverride
+    from ..nodes.common.call_counts import Tally
 
     model: Any = _block(comfy.ops.mixed_precision_ops({}, dtype), dtype, DEVICE)
     model.load_state_dict(weights, strict=False)

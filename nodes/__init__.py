@@ -3,10 +3,10 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .attention import QuickDiTAttention
-from .caching import drop_caches_on_free
 from .demo import QuickDiTDemo
 from .hub_loader import QuickDiTHubLoader
 from .loader import QuickDiTLoader
+from .qwen_image21.prefix_cache import drop_caches_on_free
 from .report import QuickDiTReport
 
 __all__: list[str] = []

@@ -8,10 +8,10 @@ from ..engine.paths import attention_checks
 from ..kernels.attention.workspace import LONGEST
 from ..kernels.operations import launch_problem
 from ..kernels.selfcheck import require
-from .attention_override import MIN_TOKENS, SLOT, override_attention
-from .module import ATTENTION_OPTION
-from .notices import warn
-from .patcher import QuickDiTPatcher
+from .common.attention_override import MIN_TOKENS, SLOT, override_attention
+from .common.messages import warn
+from .qwen_image21.module import ATTENTION_OPTION
+from .qwen_image21.patcher import QuickDiTPatcher
 
 
 class QuickDiTAttention(io.ComfyNode):

@@ -10,10 +10,10 @@ from torch import Tensor
 from ..demo import MODEL_PATH, PICTURE_SIDE, codec, prompts
 from ..engine.files.model_files import find_files
 from ..engine.qwen_image21.inputs import check_shape
-from .inputs import attention_input, precision_input
-from .notices import warn
-from .opening import open_patcher
-from .records import IDENTITY
+from .common.inputs import attention_input, precision_input
+from .common.job_report import IDENTITY
+from .common.messages import warn
+from .open_model import open_patcher
 
 
 class _DemoClip:

@@ -8,13 +8,13 @@ from comfy_api.latest import io
 from ..engine.files import catalog, hub_source
 from ..engine.files.hub import fetch
 from ..engine.qwen_image21.config import Config
-from . import comfyui_loader
-from .changes import opened_files
-from .host_model import latent_format_for
-from .inputs import attention_input, precision_input
-from .model_folders import FOLDER, place_of
-from .notices import show, warn
-from .opening import load_pinned
+from .common import comfyui_loader
+from .common.file_changes import opened_files
+from .common.inputs import attention_input, precision_input
+from .common.messages import show, warn
+from .common.model_folders import FOLDER, place_of
+from .open_model import load_pinned
+from .qwen_image21.model import latent_format_for
 
 CUSTOM = "custom"
 DEFAULT = "qwen_image_2.1_int8_convrot"

@@ -4,10 +4,10 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .changes import opened_files
-from .inputs import attention_input, precision_input
-from .model_folders import find_model, listed_models
-from .opening import load_pinned
+from .common.file_changes import opened_files
+from .common.inputs import attention_input, precision_input
+from .common.model_folders import find_model, listed_models
+from .open_model import load_pinned
 
 
 class QuickDiTLoader(io.ComfyNode):

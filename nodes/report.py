@@ -6,9 +6,9 @@ import comfy.model_management
 from comfy_api.latest import io
 
 from ..engine.doctor.findings import as_text, examine
-from .host_model import compute_dtype
-from .notices import show
-from .records import IDENTITY, PATH, last_run
+from .common.job_report import IDENTITY, PATH, last_run
+from .common.messages import show
+from .qwen_image21.model import compute_dtype
 
 
 def _of_model(model: Any) -> list[str]:

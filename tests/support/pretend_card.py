@@ -29,9 +29,10 @@ from quickdit.engine.qwen_image21.config import Config
 from quickdit.engine.qwen_image21.denoiser import Denoiser
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import fused
-from quickdit.nodes import caching, host_model
-from quickdit.nodes.patcher import QuickDiTPatcher
-from quickdit.nodes.ram import HostRam
+from quickdit.nodes.qwen_image21 import model as host_model
+from quickdit.nodes.qwen_image21 import prefix_cache as caching
+from quickdit.nodes.qwen_image21.memory import HostRam
+from quickdit.nodes.qwen_image21.patcher import QuickDiTPatcher
 
 GIB, CARD, TUNING = 2**30, torch.device("meta"), TUNINGS[89]
 

@@ -27,7 +27,7 @@ def StandInCache(model, device, dtype):
 @node("MODEL", model="MODEL", limits="STRING")
 def StandInLimits(model, limits):
     """For one job: the cache's `budget`, and the free `vram` and `ram` that it is told of, in bytes."""
-    model, limits, caching = model.clone(), json.loads(limits), our_module("nodes.caching")
+    model, limits, caching = model.clone(), json.loads(limits), our_module("nodes.qwen_image21.prefix_cache")
 
     def limited(sample, *args, **kwargs):
         prefixes = model.model.diffusion_model.cache
@@ -57,7 +57,7 @@ def StandInMeasure(model, run):
 @node("STRING", after="LATENT")
 def StandInLastRun(after):
     """That part of the report, without the self-check of every other kernel."""
-    logging.info("last run: %s", json.dumps(our_module("nodes.records").last_run.facts))
+    logging.info("last run: %s", json.dumps(our_module("nodes.common.job_report").last_run.facts))
     return ""
 
 

@@ -44,7 +44,7 @@ def StandInMachine(has_latent_format, launch_problem):
     comfy.latent_formats.QwenImage21 = LatentFormat
     if not has_latent_format:
         del comfy.latent_formats.QwenImage21
-    our_module("nodes.opening").launch_problem = lambda device: launch_problem or None
+    our_module("nodes.open_model").launch_problem = lambda device: launch_problem or None
     return ""
 
 

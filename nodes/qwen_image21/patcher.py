@@ -8,11 +8,11 @@ import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ..engine.log import some
+from ...engine.log import some
+from ..common.messages import warn
+from ..common.refusals import check_patcher, is_inside_denoiser, refuse
 from .dropped_keys import dropped_keys
 from .lora import PREFIX, edits_of, onto_fused_mlp
-from .notices import warn
-from .refusals import check_patcher, is_inside_denoiser, refuse
 
 
 class QuickDiTPatcher(ModelPatcher):

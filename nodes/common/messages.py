@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
-from ..engine.log import logger
+from ...engine.log import logger
 
 
 @dataclass

@@ -8,9 +8,9 @@ import comfy.sd
 import torch
 from comfy.patcher_extension import WrappersMP
 
-from ..engine.files.model_files import ModelFiles, index_name
-from ..engine.files.tensor_file import SUFFIXES, TensorFile
-from .records import PATH, as_stock, last_run
+from ...engine.files.model_files import ModelFiles, index_name
+from ...engine.files.tensor_file import SUFFIXES, TensorFile
+from .job_report import PATH, as_stock, last_run
 
 PRECISION = "comfyui"
 NO_8BIT = (

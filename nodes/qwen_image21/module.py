@@ -8,16 +8,16 @@ import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor, nn
 
-from ..engine.qwen_image21.attention import Attending
-from ..engine.qwen_image21.denoiser import Denoiser
-from ..engine.qwen_image21.inputs import Prompt, check_shape, split_prompts
-from ..engine.qwen_image21.uncached import WholeSequence
-from .caching import HostCache, cache_device
+from ...engine.qwen_image21.attention import Attending
+from ...engine.qwen_image21.denoiser import Denoiser
+from ...engine.qwen_image21.inputs import Prompt, check_shape, split_prompts
+from ...engine.qwen_image21.uncached import WholeSequence
+from ..common.job_report import last_run
+from ..common.messages import show, warn
+from ..common.refusals import refuse
 from .hooks import HookedSequence, attending_for, has_hooks
-from .notices import show, warn
-from .outline import add_outlines
-from .records import last_run
-from .refusals import refuse
+from .layers import add_outlines
+from .prefix_cache import HostCache, cache_device
 
 ATTENTION_OPTION = "quickdit_attention"  # in transformer_options; it overrules the loader's input
 GIB = 2**30

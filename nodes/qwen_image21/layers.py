@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engine.qwen_image21.config import Config
+from ...engine.qwen_image21.config import Config
 
 
 class _Outline(nn.Module):

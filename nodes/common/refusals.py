@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-from ..engine.log import some
+from ...engine.log import some
 
 
 def refuse(what: str, names: Iterable[object] = ()) -> NoReturn:

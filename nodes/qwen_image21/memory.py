@@ -4,7 +4,7 @@ import comfy.model_management
 import torch
 from torch import Tensor
 
-from ..engine.memory.ram import Ram
+from ...engine.memory.ram import Ram
 
 SHARE = 0.25  # of all RAM: what a prefix cache may hold, and what must be free for a spare copy of the weights
 

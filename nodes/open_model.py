@@ -18,15 +18,15 @@ from ..engine.log import logger
 from ..engine.paths import Choices, parse_choices
 from ..engine.qwen_image21.config import read_config
 from ..kernels.operations import launch_problem
-from . import comfyui_loader
-from .changes import Choice, opened_files
-from .host_model import QuickDiTModel, compute_dtype, latent_format_for, prepare_job
-from .ltx import open_ltx
-from .ltx_file import is_ltx
-from .notices import show, warn
-from .patcher import QuickDiTPatcher
-from .ram import HostRam
-from .records import IDENTITY, PATH, as_stock
+from .any_model.load import open_ltx
+from .any_model.read_weights import is_ltx
+from .common import comfyui_loader
+from .common.file_changes import Choice, opened_files
+from .common.job_report import IDENTITY, PATH, as_stock
+from .common.messages import show, warn
+from .qwen_image21.memory import HostRam
+from .qwen_image21.model import QuickDiTModel, compute_dtype, latent_format_for, prepare_job
+from .qwen_image21.patcher import QuickDiTPatcher
 
 Opener = Callable[..., Any]  # files, precision, attention -> a MODEL
 

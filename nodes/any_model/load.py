@@ -12,20 +12,20 @@ import torch.nn.functional as F
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ..engine.files.checkpoint import open_checkpoint
-from ..engine.files.model_files import ModelFiles
-from ..engine.host_layers import fits_kernels, in_row_panels, quantized_linear, use_of
-from ..engine.loading import COMPUTE_DTYPES, warn_of_slow_operations
-from ..engine.log import logger, some
-from ..engine.paths import parse_choices, proven_path
-from ..kernels.operations import operations_for
-from . import ltx_file
-from .attention_override import override_attention
-from .ltx_layout import from_host
-from .notices import warn
-from .records import PATH, as_stock
-from .refusals import refuse
-from .tally import Tally
+from ...engine.files.checkpoint import open_checkpoint
+from ...engine.files.model_files import ModelFiles
+from ...engine.host_layers import fits_kernels, in_row_panels, quantized_linear, use_of
+from ...engine.loading import COMPUTE_DTYPES, warn_of_slow_operations
+from ...engine.log import logger, some
+from ...engine.paths import parse_choices, proven_path
+from ...kernels.operations import operations_for
+from ..common.attention_override import override_attention
+from ..common.call_counts import Tally
+from ..common.job_report import PATH, as_stock
+from ..common.messages import warn
+from ..common.refusals import refuse
+from . import read_weights as ltx_file
+from .quantized_tensor import from_host
 
 _WIDENED = "weights that it widened to float, as it does for a LoRA in low VRAM or another compute dtype"
 

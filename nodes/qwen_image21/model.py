@@ -14,16 +14,16 @@ import comfy.supported_models
 import comfy.supported_models_base
 import torch
 
-from ..demo import codec, is_demo
-from ..engine.loading import COMPUTE_DTYPES
-from ..engine.memory.streaming import SLOTS
-from ..engine.qwen_image21.config import HEAD_DIM, SHIFT, Config
-from ..engine.qwen_image21.denoiser import Denoiser
-from ..engine.qwen_image21.inputs import check_batch, check_limits
-from .caching import cache_device
+from ...demo import codec, is_demo
+from ...engine.loading import COMPUTE_DTYPES
+from ...engine.memory.streaming import SLOTS
+from ...engine.qwen_image21.config import HEAD_DIM, SHIFT, Config
+from ...engine.qwen_image21.denoiser import Denoiser
+from ...engine.qwen_image21.inputs import check_batch, check_limits
+from ..common.messages import warn
 from .hooks import attending_for, has_hooks
 from .module import ATTENTION_OPTION, DenoiserModule
-from .notices import warn
+from .prefix_cache import cache_device
 
 _HostModel: Any = getattr(comfy.model_base, "QwenImage21", comfy.model_base.QwenImage)
 

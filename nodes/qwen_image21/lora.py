@@ -12,8 +12,8 @@ import torch
 from comfy.weight_adapter import WeightAdapterBase
 from torch import Tensor
 
-from ..engine.log import some
-from ..engine.qwen_image21.config import Config, halves_of
+from ...engine.log import some
+from ...engine.qwen_image21.config import Config, halves_of
 
 PREFIX, SUFFIX = "diffusion_model.", ".weight"
 OLDER_WIDTH = 3072

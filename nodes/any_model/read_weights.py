@@ -10,16 +10,16 @@ import comfy.utils
 import torch
 from torch import Tensor
 
-from ..engine.files.checkpoint import Checkpoint
-from ..engine.files.formats import FORMATS
-from ..engine.files.native import WRITERS
-from ..engine.files.notices import format_notices
-from ..engine.host_layers import fits_kernels
-from ..engine.layers import WHOLE_LAYER_WORKSPACE, LayerReader
-from ..kernels.formats import Quantized, RotatedInt8
-from ..kernels.gpu import running_on
-from .ltx_layout import for_host
-from .notices import warn
+from ...engine.files.checkpoint import Checkpoint
+from ...engine.files.formats import FORMATS
+from ...engine.files.native import WRITERS
+from ...engine.files.notices import format_notices
+from ...engine.host_layers import fits_kernels
+from ...engine.layers import WHOLE_LAYER_WORKSPACE, LayerReader
+from ...kernels.formats import Quantized, RotatedInt8
+from ...kernels.gpu import running_on
+from ..common.messages import warn
+from .quantized_tensor import for_host
 
 # Not the attentions' gates, which are narrow and stay float.
 BLOCK_LINEAR = re.compile(r"transformer_blocks\.\d+\.\w+\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)")

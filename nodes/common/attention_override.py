@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.attention.grouped import attend_in_groups, check_for
-from ..kernels.attention.workspace import HEAD_DIMS
-from ..kernels.common.uncompiled import uncompiled
-from ..kernels.operations import DTYPES, launch_problem, operations_for
-from ..kernels.selfcheck import KernelFault, fault_of
-from .notices import warn
-from .tally import Tally
+from ...kernels.attention.grouped import attend_in_groups, check_for
+from ...kernels.attention.workspace import HEAD_DIMS
+from ...kernels.common.uncompiled import uncompiled
+from ...kernels.operations import DTYPES, launch_problem, operations_for
+from ...kernels.selfcheck import KernelFault, fault_of
+from .call_counts import Tally
+from .messages import warn
 
 SLOT = "optimized_attention_override"
 MIN_TOKENS = 8192  # shorter calls gain little

@@ -6,10 +6,10 @@ from typing import Any
 
 from comfy.patcher_extension import WrappersMP
 
-from ..engine.host_layers import allocate_constants
-from ..kernels.operations import operations_for
-from .notices import show, warn
-from .records import last_run
+from ...engine.host_layers import allocate_constants
+from ...kernels.operations import operations_for
+from .job_report import last_run
+from .messages import show, warn
 
 
 class Tally:

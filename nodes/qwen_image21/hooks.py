@@ -8,14 +8,14 @@ import comfy.ldm.modules.attention
 import torch
 from torch import Tensor
 
-from ..engine.qwen_image21.attention import Attending
-from ..engine.qwen_image21.denoiser import Denoiser
-from ..engine.qwen_image21.inputs import Prompt
-from ..engine.qwen_image21.layout import as_matrices
-from ..engine.qwen_image21.projections import Projections
-from ..engine.qwen_image21.uncached import Block, WholeSequence
-from .attention_override import SLOT
-from .refusals import refuse
+from ...engine.qwen_image21.attention import Attending
+from ...engine.qwen_image21.denoiser import Denoiser
+from ...engine.qwen_image21.inputs import Prompt
+from ...engine.qwen_image21.layout import as_matrices
+from ...engine.qwen_image21.projections import Projections
+from ...engine.qwen_image21.uncached import Block, WholeSequence
+from ..common.attention_override import SLOT
+from ..common.refusals import refuse
 
 PATCHES = ("post_input", "single_block")
 Options = dict[str, Any]  # transformer_options

@@ -7,12 +7,12 @@ from typing import Any
 
 import comfy.model_management
 
-from ..engine.memory.prefix_cache import PrefixCache
-from ..engine.qwen_image21.attention import Attending
-from ..engine.qwen_image21.denoiser import Denoiser, RowPrefix
-from ..engine.qwen_image21.inputs import Prompt
-from .notices import warn
-from .ram import available_ram, cache_budget
+from ...engine.memory.prefix_cache import PrefixCache
+from ...engine.qwen_image21.attention import Attending
+from ...engine.qwen_image21.denoiser import Denoiser, RowPrefix
+from ...engine.qwen_image21.inputs import Prompt
+from ..common.messages import warn
+from .memory import available_ram, cache_budget
 
 OPTION = "qwen_image21_cache"
 DEVICES = ("auto", "gpu", "cpu", "off")

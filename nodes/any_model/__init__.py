@@ -1,0 +1,1 @@
+"""ComfyUI's own module, with our kernels under its layers."""

@@ -1,0 +1,1 @@
+"""Our engine for Qwen-Image-2.1, behind ComfyUI's interfaces."""
