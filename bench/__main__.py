@@ -12,7 +12,7 @@ import torch
 from ..cli import tolerate_narrow_encodings
 from ..engine.doctor.findings import machine
 from ..engine.doctor.tables import Row, markdown
-from ..engine.doctor.workloads import WORKLOADS
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
 from ..kernels.gpu import resolve_device
 from . import attention, precisions, qwen

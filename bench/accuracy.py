@@ -10,10 +10,10 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
-from ..engine.doctor.stock import KITCHEN_FORMATS, as_kitchens
 from ..engine.doctor.tables import Row
-from ..engine.host_layers import quantized_linear
-from ..kernels.formats import FORMAT_OF_PRECISION
+from ..engine.formats import FORMAT_OF_PRECISION
+from ..engine.qwen_image21.benchmark.stock import KITCHEN_FORMATS, as_kitchens
+from ..engine.single_layers import quantized_linear
 from .workloads import relative_error
 
 MODEL, TOKENS = "openai-community/gpt2", 256

@@ -14,12 +14,12 @@ from torch import Tensor
 
 from ..engine.doctor.clock import race_ms, repeat
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import Job, Workload
-from ..engine.loading import load_denoiser
-from ..engine.model import Model
 from ..engine.qwen_image21.attention import Attending
+from ..engine.qwen_image21.benchmark.workloads import Job, Workload
 from ..engine.qwen_image21.config import HEAD_DIM, Config
 from ..engine.qwen_image21.denoiser import Denoiser
+from ..engine.qwen_image21.loading import load_denoiser
+from ..engine.qwen_image21.model import Model
 from ..kernels.attention.segments import KeySegment
 from ..kernels.gemm import Epilogue
 from ..kernels.operations import Operations

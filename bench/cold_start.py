@@ -12,11 +12,11 @@ from safetensors.torch import load_file
 
 from ..engine import load
 from ..engine.doctor.clock import timed_ms
-from ..engine.doctor.workloads import WORKLOADS, Job
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files
-from ..engine.paths import Choices, proven_path
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import read_config
+from ..engine.selection import Choices, proven_path
 from ..kernels.operations import operations_for
 from .measure import GIB, peak_ram_gib
 
@@ -28,7 +28,7 @@ def main(contender: str, path: Path) -> None:
     job = Job(WORKLOADS[0], config, device)
     start, check_s = time.perf_counter(), None
     if contender == "stock":
-        from ..engine.doctor.stock import Stock
+        from ..engine.qwen_image21.benchmark.stock import Stock
 
         model: Any = Stock(config, load_file(path, device="cuda"))
     else:

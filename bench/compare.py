@@ -14,16 +14,16 @@ from torch import Tensor
 from ..cli import USERS_MISTAKES, tolerate_narrow_encodings
 from ..engine.doctor.clock import median_ms, race_ms
 from ..engine.doctor.findings import machine
-from ..engine.doctor.stock import Stock, has_int8_attention
 from ..engine.doctor.tables import Row, markdown
-from ..engine.doctor.workloads import WORKLOADS, Job, Workload
 from ..engine.files.checkpoint import open_checkpoint
+from ..engine.files.layer_reader import LayerReader
 from ..engine.files.model_files import ModelFiles, find_files, typed_path
-from ..engine.layers import LayerReader
-from ..engine.loading import load_denoiser
-from ..engine.model import Model, Prefix
+from ..engine.formats import FORMAT_OF_PRECISION
+from ..engine.qwen_image21.benchmark.stock import Stock, has_int8_attention
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
 from ..engine.qwen_image21.config import Config, check_quantizable, is_block_linear, read_config
-from ..kernels.formats import FORMAT_OF_PRECISION
+from ..engine.qwen_image21.loading import load_denoiser
+from ..engine.qwen_image21.model import Model, Prefix
 from ..kernels.gpu import available_bytes, resolve_device
 from .backends import require_both_sides_kernels
 from .measure import GIB, vram_cap

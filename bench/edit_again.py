@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 
 from ..engine.doctor.clock import race_ms
-from ..engine.doctor.stock import Stock
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import Job, Workload
-from ..engine.loading import load_denoiser
-from ..engine.memory.prefix_cache import PrefixCache
 from ..engine.qwen_image21.attention import Attending
+from ..engine.qwen_image21.benchmark.stock import Stock
+from ..engine.qwen_image21.benchmark.workloads import Job, Workload
 from ..engine.qwen_image21.config import Config
+from ..engine.qwen_image21.loading import load_denoiser
+from ..engine.qwen_image21.prefix_cache import PrefixCache
 from .qwen import PEER
 
 STEPS = 8

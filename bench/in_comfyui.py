@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import WORKLOADS
-from ..engine.files.hashes import sha256_of
-from ..engine.paths import PRECISIONS
+from ..engine.hub.hashes import sha256_of
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
+from ..engine.selection import PRECISIONS
 from ..tests.support import workflows
 from ..tests.support.host import Host
 from ..tests.support.judge import describe

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.doctor.clock import race_ms, timed_ms
-from ..engine.doctor.random_model import QK_NORM
 from ..engine.doctor.tables import Row
+from ..engine.qwen_image21.benchmark.random_model import QK_NORM
 from .attention import CLIP, cudnn_attention
 from .backends import require_cuda_backend
 from .measure import GIB, vram_cap

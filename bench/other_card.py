@@ -8,10 +8,10 @@ import torch
 
 from ..engine import load
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import WORKLOADS, Job
-from ..engine.loading import load_denoiser
-from ..engine.model import Model
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
+from ..engine.qwen_image21.loading import load_denoiser
+from ..engine.qwen_image21.model import Model
 from ..kernels.gpu import TUNINGS
 from ..kernels.operations import fused, twins
 from .workloads import relative_error

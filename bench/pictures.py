@@ -11,7 +11,7 @@ from ..demo import MODEL_PATH, PICTURE_SIDE, prompts
 from ..demo.sampling import draw
 from ..engine import load
 from ..engine.doctor.tables import Row
-from ..engine.paths import PRECISIONS
+from ..engine.selection import PRECISIONS
 from ..tests.support.judge import describe
 
 STEPS, SHOWN_EVERY = 12, 9

@@ -10,12 +10,12 @@ import torch
 from ..engine import load
 from ..engine.doctor.clock import race_ms, timed_ms
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import WORKLOADS, Job
-from ..engine.loading import load_denoiser
-from ..engine.model import Model
-from ..engine.paths import Choices, proven_path
+from ..engine.formats import FORMAT_OF_PRECISION
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
-from ..kernels.formats import FORMAT_OF_PRECISION
+from ..engine.qwen_image21.loading import load_denoiser
+from ..engine.qwen_image21.model import Model
+from ..engine.selection import Choices, proven_path
 from ..kernels.operations import operations_for
 from ..kernels.selfcheck import fault_of
 from .measure import GIB, in_fresh_process, with_peak

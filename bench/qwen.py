@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..engine import load
 from ..engine.doctor.clock import median_ms, race_ms
-from ..engine.doctor.stock import Stock
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import WORKLOADS, Job
-from ..engine.loading import load_denoiser
-from ..engine.model import Model
+from ..engine.qwen_image21.benchmark.stock import Stock
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.denoiser import Denoiser
+from ..engine.qwen_image21.loading import load_denoiser
+from ..engine.qwen_image21.model import Model
 from .measure import GIB, in_fresh_process, with_peak
 from .workloads import relative_error
 

@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..engine.doctor import random_model
-from ..engine.doctor.stock import KITCHEN_FORMATS, as_kitchens
+from ..engine.qwen_image21.benchmark import random_model
+from ..engine.qwen_image21.benchmark.stock import KITCHEN_FORMATS, as_kitchens
 from ..engine.qwen_image21.config import HEAD_DIM, Config, is_block_linear
 
 RESIDUAL_WRITERS = ("img_in", "txt_in.out_layer", "attn.to_out.0", "img_mlp.out")

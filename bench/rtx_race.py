@@ -17,7 +17,7 @@ from torch.profiler import ProfilerActivity, profile
 from ..engine.doctor.clock import ROUND_SECONDS, repeat
 from ..engine.doctor.race import Entry, entries, race
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import WORKLOADS, Job
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
 from . import attention
 

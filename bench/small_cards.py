@@ -11,12 +11,12 @@ import torch
 
 from ..engine.doctor.clock import median_ms, timed_ms
 from ..engine.doctor.tables import Row
-from ..engine.doctor.workloads import WORKLOADS, Job, Workload
-from ..engine.loading import load_denoiser
-from ..engine.memory.prefix_cache import PrefixCache
-from ..engine.model import Model
 from ..engine.qwen_image21.attention import Attending
+from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
 from ..engine.qwen_image21.config import Config
+from ..engine.qwen_image21.loading import load_denoiser
+from ..engine.qwen_image21.model import Model
+from ..engine.qwen_image21.prefix_cache import PrefixCache
 from .measure import GIB, vram_cap
 from .workloads import streamed_bytes
 

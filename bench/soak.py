@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from ..engine.doctor.tables import Row
-from ..engine.files.hashes import sha256_of
+from ..engine.hub.hashes import sha256_of
 from ..engine.qwen_image21.config import Config
 from ..tests.support import workflows
 from ..tests.support.host import Host

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from ..engine.model import Prefix
+from ..engine.qwen_image21.model import Prefix
 
 
 def streamed_bytes(prefix: Prefix) -> int:

@@ -1,7 +1,7 @@
 import argparse
 from collections.abc import Callable
 
-from ..engine.paths import ATTENTIONS, PRECISIONS
+from ..engine.selection import ATTENTIONS, PRECISIONS
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:

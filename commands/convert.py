@@ -4,7 +4,7 @@ import argparse
 
 from ..engine.convert import convert
 from ..engine.files.model_files import find_files, typed_path
-from ..engine.files.native import WRITERS
+from ..engine.formats.native import WRITERS
 from .bars import byte_bar
 
 

@@ -10,7 +10,7 @@ from ..engine.doctor.findings import as_text, examine
 from ..engine.doctor.race import REPEATS, race_on
 from ..engine.doctor.tables import markdown
 from ..engine.doctor.timings import timings
-from ..engine.loading import default_dtype
+from ..engine.qwen_image21.loading import default_dtype
 from ..kernels.gpu import resolve_device
 from ..kernels.selfcheck import KernelFault
 

@@ -4,9 +4,10 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..engine.files import catalog, hub_source
-from ..engine.files.hub import fetch
 from ..engine.files.model_files import typed_path
+from ..engine.hub import catalog
+from ..engine.hub import source as hub_source
+from ..engine.hub.download import fetch
 from .bars import byte_bar
 
 _ROOT = Path(__file__).absolute().parents[1]

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from ..demo import MODEL_PATH, PICTURE_SIDE, prompts
 from ..demo.sampling import draw
 from ..engine.files.model_files import typed_path
-from ..engine.loading import load
+from ..engine.qwen_image21.loading import load
 from .arguments import add_precision_and_attention, integer
 
 

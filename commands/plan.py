@@ -10,10 +10,10 @@ import torch
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files, typed_path
 from ..engine.log import logger
-from ..engine.paths import parse_choices, planned_path
 from ..engine.qwen_image21 import memory
 from ..engine.qwen_image21.config import Config, files_precision, read_config
 from ..engine.qwen_image21.inputs import MAX_REFERENCES
+from ..engine.selection import parse_choices, planned_path
 from ..kernels import attention_workspace
 from ..kernels.attention.workspace import HEAD_DIMS, LONGEST
 from ..kernels.gpu import OLDEST_GENERATION, tuning_for

@@ -3,10 +3,10 @@
 import argparse
 
 from ..engine.convert import SOURCE_KEY
-from ..engine.files.catalog import identify_pin
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files, typed_path
-from ..engine.files.pins import check_pin, parse_pin
+from ..engine.hub.catalog import identify_pin
+from ..engine.hub.pins import check_pin, parse_pin
 from ..engine.log import logger
 from .bars import byte_bar
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from ..engine.model import Model
 from ..engine.qwen_image21.config import SHIFT
+from ..engine.qwen_image21.model import Model
 from . import PICTURE_SIDE, codec, prompts
 
 

@@ -1,5 +1,5 @@
 """load -> prefill -> step."""
 
-from .loading import load
+from .qwen_image21.loading import load
 
 __all__ = ["load"]

@@ -8,15 +8,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..kernels.formats import CodebookInt4
 from .files.checkpoint import CPU, Checkpoint, open_checkpoint
-from .files.formats import FLOATS
+from .files.layer_reader import LayerReader
 from .files.model_files import ModelFiles
-from .files.native import MARKER_BYTES, WRITERS
-from .files.pins import check_pin
-from .files.staging import publish, require_space, sole_writer
 from .files.tensor_file import SUFFIXES, TYPES, Entry, header_bytes
-from .layers import LayerReader
+from .formats import CodebookInt4
+from .formats.native import MARKER_BYTES, WRITERS
+from .formats.stored import FLOATS
+from .hub.atomic_write import publish, require_space, sole_writer
+from .hub.pins import check_pin
 from .log import logger
 from .progress import OnProgress, unreported
 from .qwen_image21.config import Config, check_quantizable, file_notices, is_block_linear, read_config

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ..engine.paths import attention_checks
+from ..engine.selection import attention_checks
 from ..kernels.attention.workspace import LONGEST
 from ..kernels.operations import launch_problem
 from ..kernels.selfcheck import require

@@ -5,8 +5,9 @@ from typing import Any
 import comfy.utils
 from comfy_api.latest import io
 
-from ..engine.files import catalog, hub_source
-from ..engine.files.hub import fetch
+from ..engine.hub import catalog
+from ..engine.hub import source as hub_source
+from ..engine.hub.download import fetch
 from ..engine.qwen_image21.config import Config
 from .common import comfyui_loader
 from .common.file_changes import opened_files

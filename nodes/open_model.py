@@ -12,11 +12,11 @@ from comfy_api.latest import io
 
 from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import ModelFiles, find_files
-from ..engine.files.pins import Identity, check_pin, parse_pin
-from ..engine.loading import open_denoiser
+from ..engine.hub.pins import Identity, check_pin, parse_pin
 from ..engine.log import logger
-from ..engine.paths import Choices, parse_choices
 from ..engine.qwen_image21.config import read_config
+from ..engine.qwen_image21.loading import open_denoiser
+from ..engine.selection import Choices, parse_choices
 from ..kernels.operations import launch_problem
 from .any_model.load import open_ltx
 from .any_model.read_weights import is_ltx

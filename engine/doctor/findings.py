@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ...kernels.formats import FORMAT_OF_PRECISION
 from ...kernels.gemm import Epilogue
 from ...kernels.gpu import driver_version, generation_of, has_lost_context, name_of
 from ...kernels.operations import Operations, launch_problem, operations_for
@@ -22,8 +21,9 @@ from ...kernels.selfcheck import (
     retry_crashed,
     rope_check,
 )
-from ..paths import PRECISIONS, Choices, attention_checks, planned_path, proven_path
+from ..formats import FORMAT_OF_PRECISION
 from ..qwen_image21.config import Config
+from ..selection import PRECISIONS, Choices, attention_checks, planned_path, proven_path
 
 PACKAGES = ("quickdit", "triton", "triton-windows", "comfy-kitchen", "huggingface_hub", "safetensors")
 USES = [*Config().uses, Use(Epilogue.BIASED, Config().width, file_order=True)]  # the last is LTX's

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...kernels.gpu import running_on
 from ...kernels.operations import operations_for
-from ..paths import PRECISIONS, Choices, planned_path, proven_path
+from ..qwen_image21.benchmark.random_model import DTYPE, model_of, random_layers
+from ..qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
 from ..qwen_image21.config import Config, is_block_linear
+from ..selection import PRECISIONS, Choices, planned_path, proven_path
 from .clock import race_ms
-from .random_model import DTYPE, model_of, random_layers
 from .tables import Row
-from .workloads import WORKLOADS, Job, Workload
 
 # One block's weights are larger than any GPU's cache, so running them again is as slow as running another's.
 REPEATS, SECONDS = 4, 0.4
@@ -48,7 +48,7 @@ def entries(config: Config, repeats: int, precisions: Sequence[str], device: tor
 
 
 def _comfyuis_entries(layers: Mapping[str, Tensor], config: Config, repeats: int, precision: str) -> Iterator[Entry]:
-    from .stock import Stock, as_kitchens, has_int8_attention
+    from ..qwen_image21.benchmark.stock import Stock, as_kitchens, has_int8_attention
 
     @cache
     def weights() -> dict[str, Tensor]:
@@ -85,7 +85,7 @@ def race(field: Sequence[Entry], workload: Workload, config: Config, device: tor
 def _choice(row: Row) -> str:
     if row["engine"] == OURS:
         return f"QuickDiT with precision '{row['precision']}'"
-    from .stock import KITCHEN_FORMATS
+    from ..qwen_image21.benchmark.stock import KITCHEN_FORMATS
 
     stored = "bf16" if row["precision"] == "exact" else KITCHEN_FORMATS[row["precision"]][1]["format"]
     attention = ", with its INT8 attention" * (row["engine"] == THEIRS_IN_INT8)
@@ -108,7 +108,7 @@ def race_on(device: torch.device) -> tuple[list[Row], str]:
     config, workloads = (SMALL_CONFIG, SMALL_WORKLOADS) if device.type == "cpu" else (Config(blocks=1), WORKLOADS)
     backends: Any = nullcontext
     if find_spec("comfy_kitchen"):
-        from .stock import comfyuis_backends as backends
+        from ..qwen_image21.benchmark.stock import comfyuis_backends as backends
     with running_on(device), backends() as backend:
         field = list(entries(config, REPEATS, PRECISIONS[1:], device))
         rows = race(field, workloads[0], config, device, SECONDS)

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 
 from ...kernels.attention.grouped import quantized_attention
-from ...kernels.formats import FORMAT_OF_PRECISION
-from ...kernels.formats.linear import Rows
 from ...kernels.gemm import Epilogue
 from ...kernels.gpu import running_on
 from ...kernels.operations import operations_for
 from ...kernels.selfcheck import KernelFault, Use, attention_check, fault_of
-from ..paths import Choices, proven_path
+from ..formats import FORMAT_OF_PRECISION
+from ..formats.linear import Rows
+from ..selection import Choices, proven_path
 from .clock import race_ms, repeat
 from .tables import Row
 

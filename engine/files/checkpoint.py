@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...kernels.formats import Quantized
-from ...kernels.formats.quantized import row_panels
-from .formats import FLOATS, FORMATS, FP8, Options
+from ..formats import Quantized
+from ..formats.native import READERS, own_precision
+from ..formats.precision import row_panels
+from ..formats.stored import FLOATS, FORMATS, FP8, Options
 from .model_files import ModelFiles
-from .native import READERS, own_precision
 from .tensor_file import Entry, TensorFile
 
 # A key that each model has once. Whatever stands before it is the prefix of all its keys.

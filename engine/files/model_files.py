@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .hashes import Stamp, stamp_of
+from ..hub.hashes import Stamp, stamp_of
 
 CONFIG = "config.json"
 LARGEST_JSON = 16 << 20

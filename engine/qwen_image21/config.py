@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from ...kernels.gemm import Epilogue
 from ...kernels.hadamard import GROUP
 from ...kernels.selfcheck import Use
+from ..file_kinds import kind_of
 from ..files.checkpoint import Checkpoint
-from ..files.kinds import kind_of
 from ..files.model_files import read_json
 from ..files.notices import format_notices, unread_notices
 from .layout import AXES

@@ -9,17 +9,17 @@ from torch import Tensor
 
 from ...kernels.gpu import name_of, running_on
 from ...kernels.operations import FUSED, Operations, operations_for
-from ..memory.residency import Residency
-from ..memory.shelf import Shelf
+from ..memory.offloading import Shelf
+from ..memory.weights import Residency
 from ..non_finite import AfterBlock, all_finite, finite_flag, raise_with_cause
-from ..paths import Choices, Path, missing_triton, proven_path
+from ..selection import Choices, Path, missing_triton, proven_path
 from . import memory
 from .attention import Attending, StoredRun, attend_from_target, attend_within_prefix, store_run
 from .block import project_heads, run_block_
 from .config import Config
-from .ends import Ends
 from .inputs import Prompt
 from .layout import Size, rope_table
+from .outer_layers import Ends
 from .projections import Projections
 
 OnBlock = Callable[[], None]  # called after each block; it may raise to interrupt

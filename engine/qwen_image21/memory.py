@@ -5,8 +5,8 @@ import math
 import torch
 
 from ...kernels.attention.workspace import key_regions, size_of
-from ...kernels.formats import FORMAT_OF_PRECISION
 from ...kernels.gpu import Tuning
+from ..formats import FORMAT_OF_PRECISION
 from .block import PANEL_ROWS
 from .config import HEAD_DIM, Config
 

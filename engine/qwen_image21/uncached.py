@@ -14,9 +14,9 @@ from ..non_finite import all_finite
 from .attention import Attending, attend_from_target, attend_within_prefix, store_run
 from .block import BlockWeights, run_block_
 from .denoiser import Denoiser, OnBlock
-from .ends import Ends
 from .inputs import Prompt
 from .layout import rope_table
+from .outer_layers import Ends
 from .projections import Projections
 
 Block = Callable[[Tensor, Tensor], Tensor]  # x [B, N, width], which it may overwrite, and rope [B or 1, N, D / 2, 2]

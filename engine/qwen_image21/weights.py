@@ -7,19 +7,19 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ...kernels.formats import Quantized
-from ...kernels.formats.dense import DenseLinear
-from ...kernels.formats.linear import Linear
 from ...kernels.gemm import Epilogue
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
 from ..files.checkpoint import open_checkpoint
+from ..files.layer_reader import WHOLE_LAYER_WORKSPACE, Edit, LayerReader
 from ..files.model_files import ModelFiles
-from ..layers import WHOLE_LAYER_WORKSPACE, Edit, LayerReader
+from ..formats import Quantized
+from ..formats.exact import DenseLinear
+from ..formats.linear import Linear
 from . import memory
 from .block import BlockWeights
 from .config import Config
-from .ends import LAYER_OF_FIELD, Ends
+from .outer_layers import LAYER_OF_FIELD, Ends
 
 
 class Reader(Protocol):

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 
 from ...engine.files.checkpoint import open_checkpoint
 from ...engine.files.model_files import ModelFiles
-from ...engine.host_layers import fits_kernels, in_row_panels, quantized_linear, use_of
-from ...engine.loading import COMPUTE_DTYPES, warn_of_slow_operations
 from ...engine.log import logger, some
-from ...engine.paths import parse_choices, proven_path
+from ...engine.qwen_image21.loading import COMPUTE_DTYPES, warn_of_slow_operations
+from ...engine.selection import parse_choices, proven_path
+from ...engine.single_layers import fits_kernels, in_row_panels, quantized_linear, use_of
 from ...kernels.operations import operations_for
 from ..common.attention_override import override_attention
 from ..common.call_counts import Tally

@@ -12,8 +12,8 @@ from comfy.quant_ops import QuantizedLayout, QuantizedTensor, register_layout_cl
 from comfy_kitchen.tensor import BaseLayoutParams
 from torch import Tensor
 
-from ...engine.layers import seeded
-from ...kernels.formats import Quantized, RotatedInt8
+from ...engine.files.layer_reader import seeded
+from ...engine.formats import Quantized, RotatedInt8
 from ...kernels.gpu import running_on
 from ...kernels.hadamard import GROUP
 from ...kernels.tensors import outline_of, pack_into, packed_bytes, unpacked

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ...engine.files.checkpoint import Checkpoint
-from ...engine.files.formats import FORMATS
-from ...engine.files.native import WRITERS
+from ...engine.files.layer_reader import WHOLE_LAYER_WORKSPACE, LayerReader
 from ...engine.files.notices import format_notices
-from ...engine.host_layers import fits_kernels
-from ...engine.layers import WHOLE_LAYER_WORKSPACE, LayerReader
-from ...kernels.formats import Quantized, RotatedInt8
+from ...engine.formats import Quantized, RotatedInt8
+from ...engine.formats.native import WRITERS
+from ...engine.formats.stored import FORMATS
+from ...engine.single_layers import fits_kernels
 from ...kernels.gpu import running_on
 from ..common.messages import warn
 from .quantized_tensor import for_host

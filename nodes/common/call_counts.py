@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy.patcher_extension import WrappersMP
 
-from ...engine.host_layers import allocate_constants
+from ...engine.single_layers import allocate_constants
 from ...kernels.operations import operations_for
 from .job_report import last_run
 from .messages import show, warn

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...engine.files.hashes import Stamp, stamp_of
+from ...engine.hub.hashes import Stamp, stamp_of
 
 Choice = tuple[str | None, ...]  # the inputs by which a loader picks its model
 

@@ -2,7 +2,7 @@
 
 from comfy_api.latest import io
 
-from ...engine.paths import ATTENTIONS, PRECISIONS
+from ...engine.selection import ATTENTIONS, PRECISIONS
 from . import comfyui_loader
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from comfy_execution.utils import get_executing_context
 
-from ...engine.paths import Path
+from ...engine.selection import Path
 
 IDENTITY, PATH = "quickdit_identity", "quickdit_path"  # a line of text, and a `Path`
 

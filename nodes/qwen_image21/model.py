@@ -15,11 +15,11 @@ import comfy.supported_models_base
 import torch
 
 from ...demo import codec, is_demo
-from ...engine.loading import COMPUTE_DTYPES
 from ...engine.memory.streaming import SLOTS
 from ...engine.qwen_image21.config import HEAD_DIM, SHIFT, Config
 from ...engine.qwen_image21.denoiser import Denoiser
 from ...engine.qwen_image21.inputs import check_batch, check_limits
+from ...engine.qwen_image21.loading import COMPUTE_DTYPES
 from ..common.messages import warn
 from .hooks import attending_for, has_hooks
 from .module import ATTENTION_OPTION, DenoiserModule

@@ -7,10 +7,10 @@ from typing import Any
 
 import comfy.model_management
 
-from ...engine.memory.prefix_cache import PrefixCache
 from ...engine.qwen_image21.attention import Attending
 from ...engine.qwen_image21.denoiser import Denoiser, RowPrefix
 from ...engine.qwen_image21.inputs import Prompt
+from ...engine.qwen_image21.prefix_cache import PrefixCache
 from ..common.messages import warn
 from .memory import available_ram, cache_budget
 

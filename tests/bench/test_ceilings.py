@@ -8,9 +8,9 @@ import torch
 from quickdit.bench import ceilings
 from quickdit.demo import CONFIG, MODEL_PATH
 from quickdit.engine.doctor import clock
-from quickdit.engine.doctor.workloads import Job, Workload
-from quickdit.engine.loading import load_denoiser
-from quickdit.engine.model import Model
+from quickdit.engine.qwen_image21.benchmark.workloads import Job, Workload
+from quickdit.engine.qwen_image21.loading import load_denoiser
+from quickdit.engine.qwen_image21.model import Model
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 

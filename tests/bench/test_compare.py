@@ -12,13 +12,13 @@ from quickdit.bench import compare
 from quickdit.bench.edit_again import edit_again
 from quickdit.bench.random_weights import quantized_by_kitchen, write
 from quickdit.demo import CONFIG, MODEL_PATH
-from quickdit.engine import loading
 from quickdit.engine.doctor import clock
-from quickdit.engine.doctor.stock import Stock
-from quickdit.engine.doctor.workloads import Workload
 from quickdit.engine.files.model_files import find_files
-from quickdit.engine.model import Model
+from quickdit.engine.qwen_image21 import loading
+from quickdit.engine.qwen_image21.benchmark.stock import Stock
+from quickdit.engine.qwen_image21.benchmark.workloads import Workload
 from quickdit.engine.qwen_image21.denoiser import Denoiser
+from quickdit.engine.qwen_image21.model import Model
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import operations_for, twins
 from quickdit.tests.support.devices import DEVICE

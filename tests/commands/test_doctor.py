@@ -11,7 +11,7 @@ from quickdit.bench.workloads import relative_error
 from quickdit.cli import main
 from quickdit.engine.doctor import clock, findings, race
 from quickdit.engine.doctor.race import OURS, THEIRS, THEIRS_IN_INT8
-from quickdit.engine.doctor.workloads import Job
+from quickdit.engine.qwen_image21.benchmark.workloads import Job
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.devices import DEVICE
 

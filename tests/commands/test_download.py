@@ -11,8 +11,8 @@ from huggingface_hub import constants
 from safetensors.torch import save
 
 from quickdit.cli import main
-from quickdit.engine.files import catalog
-from quickdit.engine.files.staging import sole_writer
+from quickdit.engine.hub import catalog
+from quickdit.engine.hub.atomic_write import sole_writer
 from quickdit.tests.support.fake_hub import REPO, REVISION, FakeHub, folder_pin, sha256, write_catalog
 
 NAME = "model.safetensors"
@@ -23,7 +23,8 @@ CONTENT = save({"a": torch.arange(6_000_000, dtype=torch.int32)})
 def aim_at(url, monkeypatch):
     """HF_ENDPOINT is read only at import."""
     monkeypatch.setattr(
-        "quickdit.engine.files.hub.hf_hub_url", lambda repo, file, revision: f"{url}/{repo}/resolve/{revision}/{file}"
+        "quickdit.engine.hub.download.hf_hub_url",
+        lambda repo, file, revision: f"{url}/{repo}/resolve/{revision}/{file}",
     )
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from quickdit.engine.formats import FORMAT_OF_PRECISION
 from quickdit.kernels import gpu, quantized_attention
 from quickdit.kernels.attention import grouped
-from quickdit.kernels.formats import FORMAT_OF_PRECISION
 from quickdit.kernels.fp8.exponents import unswizzle
 from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.nibbles import unpack

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from quickdit.engine.doctor import findings
-from quickdit.engine.loading import load_denoiser
+from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.kernels import selfcheck
 from quickdit.kernels.common import disk_cache
 from quickdit.kernels.gemm import Epilogue

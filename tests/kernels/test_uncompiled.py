@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from quickdit.engine import host_layers
+from quickdit.engine import single_layers as host_layers
+from quickdit.engine.formats import RotatedInt8
 from quickdit.kernels import quantized_attention
 from quickdit.kernels.attention import grouped
-from quickdit.kernels.formats import RotatedInt8
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import fused, operations_for
 from quickdit.tests.support.devices import DEVICE, randn

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.bench.workloads import relative_error
-from quickdit.engine.doctor.stock import as_kitchens
+from quickdit.engine.qwen_image21.benchmark.stock import as_kitchens
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.fake_hub import sha256

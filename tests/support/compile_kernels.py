@@ -17,14 +17,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quickdit.engine.host_layers import use_of
-from quickdit.engine.paths import attention_checks
+from quickdit.engine.formats import FORMAT_OF_PRECISION, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
+from quickdit.engine.formats.linear import Rows
 from quickdit.engine.qwen_image21.config import Config
+from quickdit.engine.selection import attention_checks
+from quickdit.engine.single_layers import use_of
 from quickdit.kernels import gpu, operations
 from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.common import nvrtc, triton_launcher
-from quickdit.kernels.formats import FORMAT_OF_PRECISION, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
-from quickdit.kernels.formats.linear import Rows
 from quickdit.kernels.gemm import Epilogue, hopper
 from quickdit.kernels.rope import NormRope
 from quickdit.kernels.selfcheck import Check, attention_check, checks_of, fault_of, rope_check

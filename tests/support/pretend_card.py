@@ -22,11 +22,12 @@ import comfy.latent_formats
 import comfy.model_management as host
 from comfy.sampler_helpers import estimate_memory
 
-from quickdit.engine.memory import residency, shelf
-from quickdit.engine.paths import Path
+from quickdit.engine.memory import offloading as shelf
+from quickdit.engine.memory import weights as residency
 from quickdit.engine.qwen_image21 import memory
 from quickdit.engine.qwen_image21.config import Config
 from quickdit.engine.qwen_image21.denoiser import Denoiser
+from quickdit.engine.selection import Path
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import fused
 from quickdit.nodes.qwen_image21 import model as host_model

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from quickdit.engine.files import catalog
+from quickdit.engine.hub import catalog
 from quickdit.tests.support import shipped
 from quickdit.workflows.source import files
 

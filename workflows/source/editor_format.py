@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from ...engine.files.catalog import Download
+from ...engine.hub.catalog import Download
 from .graph import Link, Node, Workflow, file_name
 
 # In the editor's pixels. A node's title bar is above its position.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from ...engine.files.catalog import Download
+from ...engine.hub.catalog import Download
 
 # A type alone is also the output's name.
 OUTPUTS = {

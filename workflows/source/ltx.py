@@ -1,6 +1,6 @@
 """The workflow of LTX-2.5: a draft at half size, then a short pass at full size."""
 
-from ...engine.files.catalog import downloads
+from ...engine.hub.catalog import downloads
 from .graph import Link, Node, Workflow
 from .parts import custom_sampler, guider, pinned_loader
 

@@ -1,6 +1,6 @@
 """The nodes that several workflows set up alike."""
 
-from ...engine.files.catalog import downloads
+from ...engine.hub.catalog import downloads
 from .graph import Link, Node
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...engine.files.catalog import downloads
+from ...engine.hub.catalog import downloads
 from .graph import Link, Node, Workflow
 from .parts import custom_sampler, euler_sampler, guider, pinned_loader
 

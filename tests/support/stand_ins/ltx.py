@@ -73,7 +73,7 @@ def StandInOffload(model):
 @node("MODEL", model="MODEL", rows="INT")
 def StandInPanelRows(model, rows):
     def in_small_panels(sample, *args, **kwargs):
-        with patch.object(our_module("engine.host_layers"), "PANEL_ROWS", rows):
+        with patch.object(our_module("engine.single_layers"), "PANEL_ROWS", rows):
             return sample(*args, **kwargs)
 
     model = model.clone()

@@ -60,7 +60,7 @@ def StandInBreak(operation):
 
 @node("STRING", path="STRING")
 def StandInCatalog(path):
-    catalog = our_module("engine.files.catalog")
+    catalog = our_module("engine.hub.catalog")
     catalog.DATA = Path(path) if path else Path(catalog.__file__).with_name("catalog.json")
     catalog._data.cache_clear()
     return ""

@@ -1,0 +1,71 @@
+"""Reads layers as the model wants them: in a float type or quantized, with any edits merged in."""
+
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..formats import FORMAT_OF_PRECISION, Quantized
+from ..formats.precision import QuantizedByRows
+from .checkpoint import Checkpoint
+
+Edit = Callable[[Tensor], Tensor]  # changes an fp32 weight, in place if it likes; equal edits must do the same
+Sources = Mapping[str, Mapping[str, tuple[int, ...]]]  # each layer's rows come from these stored layers, in order
+
+WHOLE_LAYER_WORKSPACE = 10  # bytes a value to quantize a layer whole, as int4-a4 does. The others need fewer
+
+
+def seeded(device: torch.device, name: str) -> torch.Generator:
+    return torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(zlib.crc32(name.encode()))
+
+
+def _in_float(panel: Tensor | Quantized) -> Tensor:
+    return panel.dequantize() if isinstance(panel, Quantized) else panel
+
+
+class LayerReader:
+    def __init__(
+        self, checkpoint: Checkpoint, sources: Sources, edits: Mapping[str, Edit], device: torch.device
+    ) -> None:
+        self._checkpoint, self._sources, self._edits, self._device = checkpoint, sources, edits, device
+
+    def floats(self, layer: str, dtype: torch.dtype) -> Tensor:
+        if edit := self._edits.get(layer):
+            return edit(self._pristine(layer, torch.float32)).to(dtype)
+        return self._pristine(layer, dtype)
+
+    def quantized(self, precision: str, *layers: str) -> Quantized:
+        """Their rows as one weight. Codes that a file has in this precision are kept."""
+        kind = FORMAT_OF_PRECISION[precision]
+        is_held = all(self._checkpoint.holds(stored, precision) for layer in layers for stored in self._sources[layer])
+        by_rows = issubclass(kind, QuantizedByRows)
+        if self._edits.keys().isdisjoint(layers) and (by_rows or is_held):
+            return self._unedited(precision, layers)
+        if by_rows and len(layers) > 1:
+            return kind.stack(self.quantized(precision, layer) for layer in layers)
+
+        weights = [self.floats(layer, torch.float32) for layer in layers]
+        weight, dither = weights[0] if len(layers) == 1 else torch.cat(weights), seeded(self._device, layers[0])
+        del weights
+        if is_held and kind.edited is not Quantized.edited:  # the default has no use for the old codes
+            return self._unedited(precision, layers).edited(weight, dither)
+        # Most quantized formats sit on INT8's grid, where rounding to nearest would erase a small edit.
+        is_on_grid = precision == "int8" and any(map(self._checkpoint.options, self._sources[layers[0]]))
+        return kind.quantize(weight, dither if is_held or is_on_grid else None)
+
+    def _unedited(self, precision: str, layers: Sequence[str]) -> Quantized:
+        kind, panels = FORMAT_OF_PRECISION[precision], (p for layer in layers for p in self._panels(layer, precision))
+        return kind.stack(panel if isinstance(panel, kind) else kind.quantize(_in_float(panel)) for panel in panels)
+
+    def _pristine(self, layer: str, dtype: torch.dtype) -> Tensor:
+        shapes, start = list(self._sources[layer].values()), 0
+        weight = torch.empty(sum(shape[0] for shape in shapes), *shapes[0][1:], dtype=dtype, device=self._device)
+        for rows in map(_in_float, self._panels(layer, "exact")):
+            weight[start : start + len(rows)] = rows
+            start += len(rows)
+        return weight
+
+    def _panels(self, layer: str, precision: str) -> Iterator[Tensor | Quantized]:
+        for stored, shape in self._sources[layer].items():
+            yield from self._checkpoint.rows(stored, shape, self._device, precision)

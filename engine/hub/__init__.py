@@ -1,0 +1,1 @@
+"""Pins, the catalog and downloads: that a file is the one meant."""

@@ -1,0 +1,66 @@
+"""Our kernels as single layers, for a model whose module and weights stay the host's."""
+
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..kernels.attention.workspace import HEAD_DIMS
+from ..kernels.common.uncompiled import uncompiled
+from ..kernels.gemm import Epilogue
+from ..kernels.gemm.warp import COLUMNS
+from ..kernels.gpu import running_on
+from ..kernels.hadamard import GROUP, convrot_factor, sylvester
+from ..kernels.operations import Operations, launch_problem, operations_for
+from ..kernels.selfcheck import Use, checks_of, require
+from .formats import Quantized
+
+PANEL_ROWS = 16384  # of an MLP at a time. LTX's hidden rows are then 512 MiB, where a 3K clip's would be 5.4 GiB
+
+
+def allocate_constants(device: torch.device) -> None:
+    """To be called outside the model: newer hosts abort if something that a block allocates outlives it."""
+    launch_problem(device)
+    convrot_factor(device, torch.bfloat16)
+    for head_dim in HEAD_DIMS:
+        sylvester(head_dim, device)
+
+
+def fits_kernels(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and shape[0] % 128 == 0 and shape[1] % GROUP == 0
+
+
+def use_of(n: int, k: int, has_bias: bool) -> Use:
+    return Use(Epilogue.BIASED if has_bias else Epilogue.STORE, k, file_order=True, ragged=n % COLUMNS > 0)
+
+
+@cache
+def _require_kernels(
+    kind: type[Quantized], ops: Operations, device: torch.device, dtype: torch.dtype, use: Use
+) -> None:
+    for check in checks_of(kind.kernels(ops.tuning), dtype, [use]):
+        require(ops, device, check)
+
+
+@uncompiled
+def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+    """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
+    out = x.new_empty(*x.shape[:-1], n := len(next(iter(weight))))
+    if x.numel():
+        ops, use = operations_for(x.device), use_of(n, x.shape[-1], bias is not None)
+        _require_kernels(type(weight), ops, x.device, x.dtype, use)
+        with running_on(x.device):
+            weight.multiply(ops, x.reshape(-1, x.shape[-1]).contiguous(), out.view(-1, n), bias)
+    return out
+
+
+def in_row_panels(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """For an MLP that keeps its input's width."""
+    rows = x.reshape(-1, x.shape[-1])
+    if len(rows) <= PANEL_ROWS:
+        return mlp(x)
+    out = torch.empty_like(rows)
+    for panel, out_panel in zip(rows.split(PANEL_ROWS), out.split(PANEL_ROWS), strict=True):
+        out_panel.copy_(mlp(panel[None])[0])
+    return out.view(x.shape)

@@ -1,0 +1,120 @@
+import gc
+import math
+from dataclasses import dataclass
+from itertools import pairwise
+
+import pytest
+import torch
+
+from quickdit.bench.measure import vram_cap
+from quickdit.bench.random_weights import random_weights
+from quickdit.engine import load
+from quickdit.engine.memory.offloading import Shelf
+from quickdit.engine.memory.ram import Ram
+from quickdit.engine.qwen_image21.config import Config
+from quickdit.kernels.tensors import Tensors
+from quickdit.tests.support.devices import DEVICE, needs_gpu, randn
+
+PARTS, SIZE = 32, 1 << 20
+
+
+@dataclass(frozen=True)
+class Part(Tensors):
+    name: int
+    values: torch.Tensor
+
+
+class CountingRam(Ram):
+    pinned, limit = 0, 10 * SIZE
+
+    def pin(self, buffer, device):
+        if self.pinned + buffer.nbytes > self.limit:
+            return False
+        self.pinned += buffer.nbytes
+        return super().pin(buffer, device)
+
+    def unpin(self, buffer):
+        self.pinned -= buffer.nbytes
+        super().unpin(buffer)
+
+
+def filled(budget, ram=None):
+    shelf = Shelf([SIZE] * PARTS, DEVICE, ram or Ram())
+    shelf.fit(budget)
+    for index in range(PARTS):
+        shelf.put(index, Part(index, torch.full((SIZE // 4,), float(index), device=DEVICE)))
+    return shelf
+
+
+def assert_whole(shelf):
+    """On a GPU the work lags far behind, so a copy that came too early would show."""
+    with shelf.in_turn() as parts:
+        seen = []
+        for part in parts:
+            if DEVICE.type == "cuda":
+                torch.cuda._sleep(200_000)
+            seen.append((part.name, torch.stack(part.values.aminmax())))
+    assert [(name, *extremes.tolist()) for name, extremes in seen] == [(i, i, i) for i in range(PARTS)]
+
+
+@pytest.mark.parametrize("held, staying", [(0, 0), (2.9, 0), (3, 1), (18, 16), (31.9, 29), (32, 32)])
+def test_a_budget_holds_what_stays_and_two_slots(held, staying):
+    for shelf in (filled(held * SIZE), filled(0), filled(math.inf)):
+        shelf.fit(held * SIZE)
+        assert (shelf.resident_bytes, shelf.streamed_bytes) == (staying * SIZE, (PARTS - staying) * SIZE)
+        assert_whole(shelf)
+
+
+@pytest.mark.parametrize("streamed", [4, 8, 16])
+def test_parts_that_stream_lie_evenly_among_the_rest(streamed):
+    shelf = filled((PARTS - streamed + 2) * SIZE)
+    waiting = [index for index in range(PARTS) if shelf.fetch(index) is not shelf.fetch(index)]
+    assert {after - before for before, after in pairwise(waiting)} == {PARTS // streamed}
+
+
+def test_an_eviction_in_the_middle_of_a_pass_spoils_nothing():
+    shelf = filled(20 * SIZE)
+    with shelf.in_turn() as parts:
+        for index, part in enumerate(parts):
+            shelf.fit([0, math.inf][index % 2])
+            assert part.values.min() == part.values.max() == index
+
+
+@needs_gpu
+def test_a_refused_pin_is_no_error():
+    buffer = torch.empty(SIZE, dtype=torch.uint8)
+    assert [Ram().pin(buffer, DEVICE) for _ in range(2)] == [True, False]  # CUDA refuses to pin it twice
+    Ram().unpin(buffer)
+    assert_whole(filled(0))
+
+
+@needs_gpu
+def test_no_more_is_pinned_than_allowed_and_all_is_given_back():
+    before, ram = torch.cuda.memory_allocated(), CountingRam()
+    shelf = filled(0, ram)
+    assert (ram.pinned, shelf.is_pageable, torch.cuda.memory_allocated()) == (10 * SIZE, True, before)
+    assert_whole(shelf)
+    ram.limit = math.inf
+    shelf.review_ram()
+    assert (ram.pinned, shelf.is_pageable) == (PARTS * SIZE, False)
+    shelf.fit(20 * SIZE)
+    assert ram.pinned == shelf.streamed_bytes
+    gc.disable()
+    del shelf
+    gc.enable()
+    assert (ram.pinned, torch.cuda.memory_allocated()) == (0, before)
+
+
+@needs_gpu
+def test_under_a_cap_the_engine_streams_by_itself_and_gives_the_same_bits(saved, caplog):
+    path = saved({key: x.cpu() for key, x in random_weights(Config(24, 1536, 4608, 64), False, DEVICE).items()})
+    context, reference, latent = randn(1, 9, 64), randn(1, 64, 64, 64), randn(1, 64, 32, 32)
+
+    def velocity():
+        model = load(path)
+        return model.step(model.prefill(context, (32, 32), [reference]), latent, 0.5)
+
+    expected = velocity()
+    with vram_cap(torch.cuda.memory_allocated() / 2**30 + 0.9):
+        assert torch.equal(velocity(), expected)
+    assert ["short of VRAM" in message for message in caplog.messages] == [True]
