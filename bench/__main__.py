@@ -15,6 +15,7 @@ from ..engine.doctor.tables import Row, markdown
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
 from ..kernels.gpu import resolve_device
+from ..tests.support.random_weights import quantized_by_kitchen, random_weights, write
 from . import attention, precisions, qwen
 from .backends import require_both_sides_kernels
 from .ceilings import shares_of_ceilings
@@ -22,7 +23,6 @@ from .edit_again import edit_again
 from .in_comfyui import whole_jobs, without_a_compiler
 from .measure import in_fresh_process
 from .pictures import compare
-from .random_weights import quantized_by_kitchen, random_weights, write
 from .rtx_race import rtx_race
 from .soak import soak
 

@@ -14,7 +14,7 @@ from ..engine.doctor.tables import Row
 from ..engine.formats import FORMAT_OF_PRECISION
 from ..engine.qwen_image21.benchmark.stock import KITCHEN_FORMATS, as_kitchens
 from ..engine.single_layers import quantized_linear
-from .workloads import relative_error
+from ..tests.support.measures import relative_error
 
 MODEL, TOKENS = "openai-community/gpt2", 256
 TEXT = Path(__file__).parents[1] / "LICENSE"

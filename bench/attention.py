@@ -14,8 +14,9 @@ from ..engine.doctor.clock import race_ms, repeat
 from ..engine.doctor.tables import Row
 from ..kernels import attention_workspace, quantized_attention
 from ..kernels.gpu import generation_of
-from .measure import vram_cap, with_peak
-from .workloads import relative_error
+from ..tests.support.measures import relative_error, vram_cap
+from ..tests.support.random_weights import with_sink
+from .measure import with_peak
 
 HEADS, HEAD_DIM = 32, 128
 CLIP = 178_560  # tokens of a 3K clip
@@ -66,14 +67,6 @@ def speed(device: torch.device) -> list[Row]:
 def beside_kitchen(device: torch.device) -> list[Row]:
     times = {tokens: _ms_a_call(INT8_FIELD, _inputs(device, tokens)) for tokens in (SHORT, LONG)}
     return [{"tokens": n, **ms, "speedup": ms["kitchen_ms"] / ms["quickdit_ms"]} for n, ms in times.items()]
-
-
-def with_sink(q: Tensor, k: Tensor, v: Tensor, lead: float) -> tuple[Tensor, Tensor, Tensor]:
-    """Copies of [B, H, S, D], in which the first key scores `lead` above the others, and its value is zero."""
-    q, k, v = q.clone(), k.clone(), v.clone()
-    q[..., :16], k[..., :16], k[:, :, 0], v[:, :, 0] = 2, 0, 0, 0
-    k[:, :, 0, :16] = lead * q.shape[3] ** 0.5 / 32
-    return q, k, v
 
 
 def errors(device: torch.device) -> list[Row]:

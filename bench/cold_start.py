@@ -18,7 +18,8 @@ from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import read_config
 from ..engine.selection import Choices, proven_path
 from ..kernels.operations import operations_for
-from .measure import GIB, peak_ram_gib
+from ..nodes.qwen_image21.module import GIB
+from .measure import peak_ram_gib
 
 
 def main(contender: str, path: Path) -> None:

@@ -25,11 +25,12 @@ from ..engine.qwen_image21.config import Config, check_quantizable, is_block_lin
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model, Prefix
 from ..kernels.gpu import available_bytes, resolve_device
+from ..nodes.qwen_image21.module import GIB
+from ..tests.support.measures import relative_error, vram_cap
+from ..tests.support.random_weights import quantized_by_kitchen
 from .backends import require_both_sides_kernels
-from .measure import GIB, vram_cap
+from .measure import streamed_bytes
 from .qwen import PEER, PEER_WITH_INT8_ATTENTION
-from .random_weights import quantized_by_kitchen
-from .workloads import relative_error, streamed_bytes
 
 # Such as a failed self-check, or a lack of VRAM or RAM. They cost their own rows, and not the whole table.
 FAULTS = (RuntimeError, FloatingPointError)

@@ -11,10 +11,10 @@ from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
 from ..engine.selection import PRECISIONS
 from ..tests.support import workflows
-from ..tests.support.host import Host
+from ..tests.support.comfyui import Host
 from ..tests.support.judge import describe
+from ..tests.support.random_weights import random_lora, write
 from .measure import peak_ram_gib
-from .random_weights import random_lora, write
 
 STEPS = 25
 LORA, RANK = "lora.safetensors", 64

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from ..engine.doctor.clock import race_ms, timed_ms
 from ..engine.doctor.tables import Row
 from ..engine.qwen_image21.benchmark.random_model import QK_NORM
+from ..nodes.qwen_image21.module import GIB
+from ..tests.support.measures import relative_error, vram_cap
+from ..tests.support.random_weights import quantized_by_kitchen, with_outlier_rows
 from .attention import CLIP, cudnn_attention
 from .backends import require_cuda_backend
-from .measure import GIB, vram_cap
-from .random_weights import quantized_by_kitchen, with_outlier_rows
-from .workloads import relative_error
 
 VIDEO_TOKENS, AUDIO_TOKENS, TEXT_TOKENS = 32_640, 126, 1024
 HEADS, VIDEO, AUDIO = 32, 4096, 2048

@@ -5,14 +5,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-GIB = 2**30
+from ..engine.qwen_image21.model import Prefix
+from ..nodes.qwen_image21.module import GIB
 
 
 def with_peak(work: Callable[[], Any]) -> tuple[Any, int]:
@@ -20,16 +20,6 @@ def with_peak(work: Callable[[], Any]) -> tuple[Any, int]:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     return work(), torch.cuda.max_memory_allocated() - before
-
-
-@contextmanager
-def vram_cap(gib: float) -> Iterator[None]:
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(gib * GIB / torch.cuda.mem_get_info()[1])
-    try:
-        yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def peak_ram_gib(process: int | str = "self") -> float | None:
@@ -44,3 +34,8 @@ def in_fresh_process(module: str, *arguments: object, **environment: str) -> Any
     with tempfile.TemporaryDirectory() as elsewhere:  # in the checkout, our `nodes` would shadow ComfyUI's
         output = subprocess.check_output(command, env=os.environ | environment, cwd=elsewhere)
     return json.loads(output.splitlines()[-1])
+
+
+def streamed_bytes(prefix: Prefix) -> int:
+    """What each step against a job's prefix copies from RAM, of the weights and of the prefix."""
+    return prefix._owner.weights.streamed_bytes + prefix._rows[0].runs.streamed_bytes

@@ -14,7 +14,7 @@ from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
 from ..kernels.gpu import TUNINGS
 from ..kernels.operations import fused, twins
-from .workloads import relative_error
+from ..tests.support.measures import relative_error
 
 DEVICE = torch.device("cuda", 0)
 

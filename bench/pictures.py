@@ -1,6 +1,5 @@
 """The demo model in every precision: how far its pictures move, and a grid of them. On the CPU."""
 
-import itertools
 from pathlib import Path
 
 import torch
@@ -12,10 +11,10 @@ from ..demo.sampling import draw
 from ..engine import load
 from ..engine.doctor.tables import Row
 from ..engine.selection import PRECISIONS
+from ..tests.support.demo_prompts import REQUESTS
 from ..tests.support.judge import describe
 
 STEPS, SHOWN_EVERY = 12, 9
-REQUESTS = list(itertools.product(*prompts.CHOICES))
 MARGIN, CELL = 60, PICTURE_SIDE + 4
 
 

@@ -18,9 +18,10 @@ from ..engine.qwen_image21.model import Model
 from ..engine.selection import Choices, proven_path
 from ..kernels.operations import operations_for
 from ..kernels.selfcheck import fault_of
-from .measure import GIB, in_fresh_process, with_peak
+from ..nodes.qwen_image21.module import GIB
+from ..tests.support.measures import relative_error
+from .measure import in_fresh_process, with_peak
 from .qwen import PEER, Contender
-from .workloads import relative_error
 
 # Triton's override compiles for an older generation. Blackwell's path is compiled for this GPU, which emulates it.
 PATHS = [

@@ -17,8 +17,9 @@ from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
-from .measure import GIB, in_fresh_process, with_peak
-from .workloads import relative_error
+from ..nodes.qwen_image21.module import GIB
+from ..tests.support.measures import relative_error
+from .measure import in_fresh_process, with_peak
 
 PEER = "stock INT8"
 PEER_WITH_INT8_ATTENTION = "stock INT8, INT8 attention"

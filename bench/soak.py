@@ -14,10 +14,10 @@ import torch
 from ..engine.doctor.tables import Row
 from ..engine.hub.hashes import sha256_of
 from ..engine.qwen_image21.config import Config
+from ..nodes.qwen_image21.module import GIB
 from ..tests.support import workflows
-from ..tests.support.host import Host
+from ..tests.support.comfyui import Host
 from ..tests.support.workflows import node, through
-from .measure import GIB
 
 FREE_GIB, OTHER_MODEL_GIB, JOBS, STEPS = 8, 5, 50, 3
 EDIT: dict[str, Any] = {"side": 1024, "references": [[64, 64]] * 2, "slots": [4, 10]}

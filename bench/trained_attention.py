@@ -18,7 +18,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from ..engine.doctor.tables import Row
 from ..kernels import quantized_attention
-from .workloads import relative_error
+from ..tests.support.measures import relative_error
 
 VISION, LANGUAGE = "facebook/dinov2-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIDE, TOKENS, QUERIES = 896, 4096, 512

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from ..kernels.common.tensors import Tensors
 from ..kernels.operations import Operations
-from ..kernels.tensors import Tensors
 
 AfterBlock = Callable[[Tensor], None]  # given the residual stream
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..kernels.attention.workspace import HEAD_DIMS
+from ..kernels.common.hadamard import GROUP, convrot_factor, sylvester
 from ..kernels.common.uncompiled import uncompiled
 from ..kernels.gemm import Epilogue
 from ..kernels.gemm.warp import COLUMNS
 from ..kernels.gpu import running_on
-from ..kernels.hadamard import GROUP, convrot_factor, sylvester
 from ..kernels.operations import Operations, launch_problem, operations_for
 from ..kernels.selfcheck import Use, checks_of, require
 from .formats import Quantized

@@ -9,8 +9,8 @@ import huggingface_hub
 import pytest
 
 from quickdit.tests.support import shipped
+from quickdit.tests.support.comfyui import Host
 from quickdit.tests.support.fake_hub import REPO, REVISION, FakeHub, sha256
-from quickdit.tests.support.host import Host
 from quickdit.tests.support.judge import describe
 from quickdit.tests.support.overlay import Overlay
 from quickdit.tests.support.small_jobs import graph

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ...kernels.common.hadamard import convrot
+from ...kernels.common.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, pack
+from ...kernels.common.rounding import SMALLEST_PEAK
 from ...kernels.expand.twin import expand_int4
 from ...kernels.fp8.twin import FP8
 from ...kernels.gemm import Epilogue, in_epilogue_order
 from ...kernels.gpu import Tuning
-from ...kernels.hadamard import convrot
-from ...kernels.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, pack
 from ...kernels.operations import Operations
-from ...kernels.rounding import SMALLEST_PEAK
 from .int8 import Int8Linear, RotatedInt8
 from .linear import Linear, Rows
 from .precision import QuantizedByRows, is_near, noise_like, row_panels

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.common.hadamard import convrot
+from ...kernels.common.nibbles import INT4_GROUP, pack, unpack_scaled
+from ...kernels.common.rounding import SMALLEST_PEAK, round_to_int8
 from ...kernels.gemm import Epilogue, in_epilogue_order
 from ...kernels.gpu import Tuning
-from ...kernels.hadamard import convrot
-from ...kernels.nibbles import INT4_GROUP, pack, unpack_scaled
 from ...kernels.operations import Operations
-from ...kernels.rounding import SMALLEST_PEAK, round_to_int8
 from .int8 import Int8Linear
 from .linear import Linear, Rows
 from .precision import Quantized, is_near, noise_like, row_panels

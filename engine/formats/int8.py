@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ...kernels.common.hadamard import convrot, transpose_groups
+from ...kernels.common.rounding import SMALLEST_PEAK, round_to_int8
 from ...kernels.gemm import Epilogue, in_epilogue_order
 from ...kernels.gpu import Tuning
-from ...kernels.hadamard import convrot, transpose_groups
 from ...kernels.operations import Operations
-from ...kernels.rounding import SMALLEST_PEAK, round_to_int8
 from .linear import Linear, Rows
 from .precision import QuantizedByRows, noise_like
 

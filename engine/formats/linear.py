@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ...kernels.common.tensors import Tensors
 from ...kernels.gemm import Epilogue
 from ...kernels.operations import Operations
-from ...kernels.tensors import Tensors
 
 
 class Rows(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.common.hadamard import GROUP
+from ...kernels.common.nibbles import CODEBOOK_GROUP
 from ...kernels.fp8.exponents import BLOCK, swizzle, swizzled_shape, unswizzle
 from ...kernels.fp8.twin import FP8
-from ...kernels.hadamard import GROUP
-from ...kernels.nibbles import CODEBOOK_GROUP
 from ..files.tensor_file import Entry
 from . import BlockFp8, CodebookInt4, LowRankInt4, Quantized
 from .stored import Options, Parts, rotation_group, scale_of

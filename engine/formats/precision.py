@@ -9,10 +9,10 @@ from typing import ClassVar, TypeVar
 import torch
 from torch import Tensor
 
+from ...kernels.common.tensors import Tensors
 from ...kernels.gemm import Epilogue
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
-from ...kernels.tensors import Tensors
 from .linear import Linear, Rows
 
 Format = TypeVar("Format", bound="Quantized")

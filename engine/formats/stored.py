@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.common.hadamard import GROUP, convrot
+from ...kernels.common.nibbles import unpack
 from ...kernels.fp8.exponents import swizzled_shape, unswizzle
 from ...kernels.fp8.twin import widen
-from ...kernels.hadamard import GROUP, convrot
-from ...kernels.nibbles import unpack
 from . import RotatedInt8
 
 FLOATS = ("BF16", "F16", "F32", "F64")

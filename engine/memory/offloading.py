@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...kernels.tensors import Tensors, unpacked
+from ...kernels.common.tensors import Tensors, unpacked
 from .ram import Parcel, Ram
 from .streaming import SLOTS, streamed
 

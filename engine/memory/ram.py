@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ...kernels.tensors import Tensors, outline_of, pack_into, packed_bytes
+from ...kernels.common.tensors import Tensors, outline_of, pack_into, packed_bytes
 
 PORTABLE = 1  # pinned for every GPU
 

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...kernels.attention.segments import KeySegment
+from ...kernels.common.tensors import Tensors
 from ...kernels.operations import Operations
-from ...kernels.tensors import Tensors
 from .layout import Segment
 from .projections import Projections
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ...kernels.common.tensors import Tensors
 from ...kernels.operations import Operations
 from ...kernels.rope import NormRope
-from ...kernels.tensors import Tensors
 from ..formats.linear import Linear, Rows
 from .config import EPS, HEAD_DIM
 from .projections import Projections

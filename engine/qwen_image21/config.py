@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from ...kernels.common.hadamard import GROUP
 from ...kernels.gemm import Epilogue
-from ...kernels.hadamard import GROUP
 from ...kernels.selfcheck import Use
 from ..file_kinds import kind_of
 from ..files.checkpoint import Checkpoint

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.tensors import Tensors
+from ...kernels.common.tensors import Tensors
 from .block import Modulation
 from .config import EPS, TIME_FEATURES
 from .inputs import Prompt

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..tensors import Tensors
+from ..common.tensors import Tensors
 
 TILE = 128  # keys that share a scale, and whose softmax weights are rounded against one top score
 # K's mean is that of a sample. Steps of 2^32 / the golden ratio spread it over any picture's rows and columns.

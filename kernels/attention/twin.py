@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..hadamard import sylvester
+from ..common.hadamard import sylvester
+from ..common.rounding import round_to_int8
 from ..rope import NormRope
 from ..rope.twin import normed_and_rotated
-from ..rounding import round_to_int8
 from . import segments
 from .segments import GOLDEN_STEP, NEGLIGIBLE_MEAN, SAMPLES, SMALLEST_VALUE_SCALE, TILE, KeySegment, score_scale
 from .workspace import allocate, key_regions

@@ -4,9 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import triton_launcher
-from ..hadamard import GROUP
-from ..nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP
-from ..primitives import rounded
+from ..common.hadamard import GROUP
+from ..common.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP
+from ..common.triton_primitives import rounded
 
 THREADS, TURNS = tl.constexpr(128), tl.constexpr(4)
 TILE = tl.constexpr(INT4_GROUP)  # rows, columns and rank at a time

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from ..nibbles import CODEBOOK_GROUP, unpack, unpack_scaled
+from ..common.nibbles import CODEBOOK_GROUP, unpack, unpack_scaled
 
 
 def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import triton_launcher
+from ..common.triton_primitives import magnitude_bits
 from ..gpu import Tuning
-from ..primitives import magnitude_bits
 from ..quantize.rows import LARGEST_CHUNK, load_row, row_options
 from . import exponents as e8m0
 from .exponents import powers_of, swizzled_shape

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.nibbles import unpack_scaled
 from ..fp8.exponents import BLOCK, unswizzle
 from ..fp8.twin import widen
-from ..nibbles import unpack_scaled
 from . import SWIGLU_RUN, Epilogue
 
 PANEL = 2048  # weight rows widened to fp32 at a time

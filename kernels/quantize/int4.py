@@ -4,9 +4,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..common import triton_launcher
-from ..hadamard import convrot_factor
-from ..nibbles import INT4_GROUP
-from ..primitives import SMALLEST_PEAK, peak_of, rounded
+from ..common.hadamard import convrot_factor
+from ..common.nibbles import INT4_GROUP
+from ..common.triton_primitives import SMALLEST_PEAK, peak_of, rounded
 from . import INT4_PEAK
 from .rows import load_row, row_options
 

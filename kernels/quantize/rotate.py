@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..common import cuda_launcher
 from ..common.cuda_launcher import aligned
-from ..hadamard import GROUP, convrot_factor
+from ..common.hadamard import GROUP, convrot_factor
 
 SOURCE = Path(__file__).with_suffix(".cu")
 GROUPS_A_WARP, MOST_WARPS = 4, 16  # H100, a 1024² step: 3.2 ms, and 3.4 with 2 or 8 groups

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..hadamard import GROUP
+from ..common.hadamard import GROUP
 
 LARGEST_CHUNK = 4096
 

@@ -2,9 +2,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..hadamard import convrot_factor
-from ..nibbles import INT4_GROUP, pack
-from ..rounding import SMALLEST_PEAK, round_to_int8
+from ..common.hadamard import convrot_factor
+from ..common.nibbles import INT4_GROUP, pack
+from ..common.rounding import SMALLEST_PEAK, round_to_int8
 from . import INT4_PEAK
 
 

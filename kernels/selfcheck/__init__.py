@@ -12,8 +12,9 @@ import torch
 
 from ..gpu import LONG_SUM, has_lost_context, name_of, running_on
 from ..operations import Operations
-from . import attention, full_load, gemm, history, quantizers, rope
-from .answers import Check, Use, diagnose
+from ..probes import attention, gemm, quantizers, rope
+from ..probes.answers import Check, Use, diagnose
+from . import full_load, history
 
 _ASKERS = {"attention": attention, "norm_rope": rope}
 _ASKERS |= {kernel: asker for asker in (gemm, quantizers) for kernel in asker.RUNNERS}

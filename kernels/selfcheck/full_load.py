@@ -11,9 +11,9 @@ from torch import Tensor
 from ..gemm import Epilogue
 from ..gpu import multiprocessors
 from ..operations import Operations, twins
-from .answers import Check
-from .operands import RUNNERS, Operand
-from .rope import known_norm_rope, placed_on
+from ..probes.answers import Check
+from ..probes.operands import RUNNERS, Operand
+from ..probes.rope import known_norm_rope, placed_on
 
 N, K, RANK, HEADS, PREFIX = 2048, 1024, 128, 8, 300
 ROWS_A_MULTIPROCESSOR = 48  # three of a GEMM's tiles, or at least three of attention's blocks

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from ...engine.files.layer_reader import seeded
 from ...engine.formats import Quantized, RotatedInt8
+from ...kernels.common.hadamard import GROUP
+from ...kernels.common.tensors import outline_of, pack_into, packed_bytes, unpacked
 from ...kernels.gpu import running_on
-from ...kernels.hadamard import GROUP
-from ...kernels.tensors import outline_of, pack_into, packed_bytes, unpacked
 
 NAME = "QuickDiTLayout"
 

@@ -10,7 +10,6 @@ from safetensors.torch import load_file
 
 from quickdit.bench import compare
 from quickdit.bench.edit_again import edit_again
-from quickdit.bench.random_weights import quantized_by_kitchen, write
 from quickdit.demo import CONFIG, MODEL_PATH
 from quickdit.engine.doctor import clock
 from quickdit.engine.files.model_files import find_files
@@ -23,6 +22,7 @@ from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import operations_for, twins
 from quickdit.tests.support.devices import DEVICE
 from quickdit.tests.support.oracle import fuse_mlp
+from quickdit.tests.support.random_weights import quantized_by_kitchen, write
 
 SMALL = [Workload("text", 4, 0, text=6), Workload("an edit", 4, 2, text=12)]
 

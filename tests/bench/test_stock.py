@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from quickdit.bench.backends import require_cuda_backend
-from quickdit.bench.random_weights import quantized_by_kitchen, random_weights, write
-from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.engine.qwen_image21.benchmark.stock import Stock
 from quickdit.engine.qwen_image21.benchmark.workloads import Job, Workload
 from quickdit.engine.qwen_image21.config import Config
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import CONTEXT_DIM, diffusers_velocity, fuse_mlp
+from quickdit.tests.support.random_weights import quantized_by_kitchen, random_weights, write
 
 CPU = torch.device("cpu")
 

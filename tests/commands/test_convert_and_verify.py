@@ -9,14 +9,14 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from quickdit.bench.random_weights import quantized_by_kitchen
-from quickdit.bench.workloads import relative_error
 from quickdit.cli import main
 from quickdit.engine.formats import FORMAT_OF_PRECISION
 from quickdit.engine.hub import hashes
 from quickdit.tests.support.devices import assert_same_codes
 from quickdit.tests.support.fake_hub import folder_pin, sha256
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import fuse_mlp, velocity
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 
 READ_BY_COMFYUI = """
 import sys, torch

@@ -7,13 +7,13 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from quickdit.bench.workloads import relative_error
 from quickdit.cli import main
 from quickdit.engine.doctor import clock, findings, race
 from quickdit.engine.doctor.race import OURS, THEIRS, THEIRS_IN_INT8
 from quickdit.engine.qwen_image21.benchmark.workloads import Job
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.devices import DEVICE
+from quickdit.tests.support.measures import relative_error
 
 
 def test_a_sound_machine_passes_and_is_timed(capsys):

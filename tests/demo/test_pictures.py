@@ -3,10 +3,10 @@ import pytest
 import torch
 from PIL import Image, ImageDraw
 
-from quickdit.bench.pictures import REQUESTS
 from quickdit.demo import MODEL_PATH, codec, prompts
 from quickdit.demo.sampling import draw, schedule
 from quickdit.engine import load
+from quickdit.tests.support.demo_prompts import REQUESTS
 from quickdit.tests.support.judge import describe, ink_of
 
 STEPS = 12

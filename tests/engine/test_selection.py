@@ -5,8 +5,6 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quickdit.bench.random_weights import quantized_by_kitchen
-from quickdit.bench.workloads import relative_error
 from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.engine.qwen_image21.model import Model
 from quickdit.kernels import operations
@@ -14,7 +12,9 @@ from quickdit.kernels.gpu import TUNINGS, tuning_for
 from quickdit.kernels.operations import fused, twins
 from quickdit.kernels.selfcheck import KernelFault
 from quickdit.tests.support.devices import DEVICE, every_path
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import CONTEXT_DIM
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 
 
 def velocity_of(denoiser):

@@ -4,11 +4,11 @@ import comfy_kitchen
 import pytest
 import torch
 
-from quickdit.bench.workloads import relative_error
 from quickdit.engine import single_layers as host_layers
 from quickdit.engine.formats.int8 import RotatedInt8
 from quickdit.kernels.operations import twins
 from quickdit.tests.support.devices import TUNINGS, randn
+from quickdit.tests.support.measures import relative_error
 
 
 @pytest.mark.parametrize("has_bias", [False, True])

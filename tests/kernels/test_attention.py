@@ -5,14 +5,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quickdit.bench.attention import with_sink
-from quickdit.bench.workloads import relative_error
 from quickdit.engine.qwen_image21.layout import as_matrices
 from quickdit.kernels.attention import kernel
 from quickdit.kernels.common import cuda_launcher
 from quickdit.kernels.operations import fused, twins
 from quickdit.kernels.rope import NormRope
 from quickdit.tests.support.devices import TUNINGS, assert_same_codes, every_dtype, every_tuning, randn
+from quickdit.tests.support.measures import relative_error
+from quickdit.tests.support.random_weights import with_sink
 
 with_and_without_rope = pytest.mark.parametrize("rope", [False, True], ids=["", "rope"])
 both = pytest.mark.parametrize("operations", [fused, twins])

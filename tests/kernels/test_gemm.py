@@ -2,10 +2,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quickdit.bench.workloads import relative_error
 from quickdit.kernels.gemm import Epilogue, hopper, twin, warp
 from quickdit.kernels.operations import fused
 from quickdit.tests.support.devices import DEVICE, every_dtype, every_epilogue, every_tuning, needs_hopper, randn
+from quickdit.tests.support.measures import relative_error
 
 WITH_VECTOR = (Epilogue.ADD_GATED, Epilogue.BIASED)
 both_kernels = pytest.mark.parametrize("gemm", [hopper.int8_gemm, warp.row_scaled_gemm], ids=["hopper", "warp"])

@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quickdit.bench.workloads import relative_error
 from quickdit.kernels import MXFP8Tensor, ensure_mxfp8_scale_dtype, gpu, mxfp8_gemm, mxfp8_tensor, validate_mxfp8_tensor
 from quickdit.kernels.fp8.exponents import exponents_of
 from quickdit.kernels.operations import fused, twins
 from quickdit.tests.support.devices import DEVICE, can_run, needs_gpu, randn
+from quickdit.tests.support.measures import relative_error
 
 PATHS = [pytest.param(twins(gpu.CPU), id="twin")]
 PATHS += [pytest.param(fused(gpu.TUNINGS[n]), id=f"sm_{n}", marks=can_run(n)) for n in (86, 89, 90, 120)]

@@ -3,11 +3,11 @@ import torch
 import torch.nn.functional as F
 from comfy_kitchen.tensor.int8_utils import _build_hadamard
 
-from quickdit.bench.workloads import relative_error
-from quickdit.kernels.hadamard import convrot, transpose_groups
+from quickdit.kernels.common.hadamard import convrot, transpose_groups
 from quickdit.kernels.quantize import rotate as kernel
 from quickdit.kernels.quantize import twin
 from quickdit.tests.support.devices import DEVICE, assert_same_codes, every_dtype, randn
+from quickdit.tests.support.measures import relative_error
 
 both = pytest.mark.parametrize("quantize", [kernel.rotate_quantize, twin.rotate_quantize], ids=["kernel", "twin"])
 

@@ -2,9 +2,9 @@ import comfy_kitchen as ck
 import pytest
 import torch
 
-from quickdit.bench.workloads import relative_error
 from quickdit.kernels.rope import NormRope, kernel, twin
 from quickdit.tests.support.devices import every_dtype, randn
+from quickdit.tests.support.measures import relative_error
 
 
 def operands(rows, heads, dtype):

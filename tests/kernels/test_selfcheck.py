@@ -8,9 +8,9 @@ import torch
 from quickdit.engine.formats import FORMAT_OF_PRECISION
 from quickdit.kernels import gpu, quantized_attention
 from quickdit.kernels.attention import grouped
+from quickdit.kernels.common.nibbles import unpack
 from quickdit.kernels.fp8.exponents import unswizzle
 from quickdit.kernels.gemm import Epilogue
-from quickdit.kernels.nibbles import unpack
 from quickdit.kernels.operations import fused, operations_for, twins
 from quickdit.kernels.rope import NormRope
 from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of, rope_check

@@ -3,10 +3,10 @@ import shutil
 import pytest
 from safetensors.torch import load_file
 
-from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.tests.support import ltx_jobs
+from quickdit.tests.support.comfyui import Host
 from quickdit.tests.support.fake_hub import FakeHub
-from quickdit.tests.support.host import Host
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 from quickdit.tests.support.workflows import node
 
 

@@ -4,9 +4,9 @@ import re
 import pytest
 import torch
 
-from quickdit.bench.workloads import relative_error
 from quickdit.tests.support.devices import needs_gpu
 from quickdit.tests.support.ltx_jobs import ltx_graph
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.small_jobs import described, graph
 from quickdit.tests.support.workflows import node, through
 

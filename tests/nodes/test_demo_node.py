@@ -2,8 +2,8 @@ import pytest
 from PIL import Image, ImageDraw
 
 from quickdit.tests.support import workflows
+from quickdit.tests.support.comfyui import Host
 from quickdit.tests.support.devices import DEVICE, needs_gpu
-from quickdit.tests.support.host import Host
 from quickdit.tests.support.judge import describe
 from quickdit.tests.support.workflows import node
 

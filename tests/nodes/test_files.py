@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save
 
 from quickdit.tests.support.bad_files import bad_files
+from quickdit.tests.support.comfyui import Host
 from quickdit.tests.support.fake_hub import REPO, REVISION, folder_pin, sha256, write_catalog
-from quickdit.tests.support.host import Host
 from quickdit.tests.support.small_jobs import graph, loading
 from quickdit.tests.support.workflows import node
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from quickdit.bench.workloads import relative_error
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.small_jobs import EDIT, graph, hooked, sampled_by_diffusers
 from quickdit.tests.support.workflows import through
 

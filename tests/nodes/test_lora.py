@@ -8,9 +8,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from quickdit.bench.random_weights import quantized_by_kitchen
-from quickdit.bench.workloads import relative_error
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import fuse_mlp
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 from quickdit.tests.support.small_jobs import described, graph, patched, sampled_by_diffusers, unload
 from quickdit.tests.support.workflows import through
 

@@ -8,14 +8,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from quickdit.bench.random_weights import quantized_by_kitchen
-from quickdit.bench.workloads import relative_error
 from quickdit.engine.qwen_image21.benchmark.stock import as_kitchens
 from quickdit.kernels.operations import operations_for
+from quickdit.tests.support.comfyui import Host
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.fake_hub import sha256
-from quickdit.tests.support.host import Host
 from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx
+from quickdit.tests.support.measures import relative_error
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 from quickdit.tests.support.workflows import node, through
 
 pytestmark = pytest.mark.usefixtures("ltx_files")

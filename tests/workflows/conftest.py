@@ -2,7 +2,7 @@ import pytest
 from PIL import Image
 
 from quickdit.tests.support import shipped
-from quickdit.tests.support.host import Host
+from quickdit.tests.support.comfyui import Host
 
 
 @pytest.fixture(scope="session")

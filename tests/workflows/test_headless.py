@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from quickdit.tests.support.host import JOB_SECONDS, ROOT, free_port
+from quickdit.tests.support.comfyui import JOB_SECONDS, ROOT, free_port
 from quickdit.tests.support.judge import describe
 from quickdit.tests.support.programs import needed
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from ...tests.support.comfyui import Host
 from ...tests.support.editor import open_editor
-from ...tests.support.host import Host
 from .files import FOLDER
 
 FILL_THE_WINDOW = "Object.assign(app.canvas.ds, {scale: 0.84, offset: [95, 280]}), app.canvas.draw(true, true)"

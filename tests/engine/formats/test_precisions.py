@@ -6,13 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from quickdit.bench.workloads import relative_error
 from quickdit.engine.files.layer_reader import seeded
 from quickdit.engine.formats import FORMAT_OF_PRECISION
 from quickdit.engine.formats.linear import Rows
+from quickdit.kernels.common.nibbles import pack, unpack, unpack_scaled
 from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.gpu import CPU, TUNINGS
-from quickdit.kernels.nibbles import pack, unpack, unpack_scaled
 from quickdit.kernels.operations import fused, twins
 from quickdit.kernels.selfcheck import Use, attention_check, checks_of, fault_of
 from quickdit.tests.support.devices import (
@@ -24,6 +23,7 @@ from quickdit.tests.support.devices import (
     every_path,
     randn,
 )
+from quickdit.tests.support.measures import relative_error
 
 every_format = pytest.mark.parametrize("precision", FORMAT_OF_PRECISION)
 # Rounding errs by a step / sqrt(12). A step is 3.5 deviations / 127, 2^-3.5 of a value, or 2.5 deviations / 7.5.

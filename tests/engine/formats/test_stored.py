@@ -7,12 +7,12 @@ import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.engine.files.checkpoint import open_checkpoint
 from quickdit.engine.files.layer_reader import LayerReader
 from quickdit.engine.files.model_files import find_files
 from quickdit.tests.support.devices import DEVICE
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import velocity
 
 INT8, FP8, GROUPED = "TensorWiseINT8Layout", "TensorCoreFP8Layout", "AsymW4A8Int8Layout"

@@ -6,14 +6,14 @@ from itertools import pairwise
 import pytest
 import torch
 
-from quickdit.bench.measure import vram_cap
-from quickdit.bench.random_weights import random_weights
 from quickdit.engine import load
 from quickdit.engine.memory.offloading import Shelf
 from quickdit.engine.memory.ram import Ram
 from quickdit.engine.qwen_image21.config import Config
-from quickdit.kernels.tensors import Tensors
+from quickdit.kernels.common.tensors import Tensors
 from quickdit.tests.support.devices import DEVICE, needs_gpu, randn
+from quickdit.tests.support.measures import vram_cap
+from quickdit.tests.support.random_weights import random_weights
 
 PARTS, SIZE = 32, 1 << 20
 

@@ -2,9 +2,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.tests.support.devices import DEVICE
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import CONTEXT_DIM, diffusers_model, diffusers_velocity
 from quickdit.tests.support.written_out import written_out
 

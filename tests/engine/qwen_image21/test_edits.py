@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from quickdit.bench.random_weights import quantized_by_kitchen
 from quickdit.engine.formats import FORMAT_OF_PRECISION
 from quickdit.engine.formats.linear import Rows
 from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.tests.support.devices import DEVICE, randn
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 
 LAYER = "transformer_blocks.0.img_mlp.out"
 

@@ -5,17 +5,17 @@ import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
 
-from quickdit.bench.random_weights import quantized_by_kitchen
-from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.engine.formats.int8 import RotatedInt8
 from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.engine.selection import PRECISIONS
+from quickdit.kernels.common.hadamard import transpose_groups
 from quickdit.kernels.gpu import TUNINGS
-from quickdit.kernels.hadamard import transpose_groups
 from quickdit.kernels.operations import twins
 from quickdit.tests.support.devices import assert_same_codes
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import fuse_mlp, velocity
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 
 LAYER = "transformer_blocks.1.img_mlp.out"
 

@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
-from quickdit.bench.workloads import relative_error
 from quickdit.engine import load
 from quickdit.engine.qwen_image21 import block
 from quickdit.engine.qwen_image21.attention import Attending, attend_within_prefix
@@ -17,6 +16,7 @@ from quickdit.engine.qwen_image21.model import Model
 from quickdit.engine.selection import PRECISIONS
 from quickdit.kernels.operations import fused, twins
 from quickdit.tests.support.devices import DEVICE, every_tuning, randn
+from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import CONTEXT_DIM, diffusers_model
 
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
+from ..common.hadamard import convrot, transpose_groups
+from ..common.nibbles import INT4_GROUP, unpack_scaled
 from ..fp8.exponents import BLOCK, swizzled_shape, unswizzle
 from ..fp8.twin import FP8, widen
-from ..hadamard import convrot, transpose_groups
-from ..nibbles import INT4_GROUP, unpack_scaled
 from ..operations import Operations
 from ..quantize import INT4_PEAK
 from .answers import Answer, Check

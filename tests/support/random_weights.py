@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..engine.qwen_image21.benchmark import random_model
-from ..engine.qwen_image21.benchmark.stock import KITCHEN_FORMATS, as_kitchens
-from ..engine.qwen_image21.config import HEAD_DIM, Config, is_block_linear
+from quickdit.engine.qwen_image21.benchmark import random_model
+from quickdit.engine.qwen_image21.benchmark.stock import KITCHEN_FORMATS, as_kitchens
+from quickdit.engine.qwen_image21.config import HEAD_DIM, Config, is_block_linear
 
 RESIDUAL_WRITERS = ("img_in", "txt_in.out_layer", "attn.to_out.0", "img_mlp.out")
 RESIDUAL_GAIN = 40.0  # with the outliers below, takes the stream's peak to the thousands, as on the real weights
@@ -73,3 +73,11 @@ def random_lora(config: Config, rank: int) -> dict[str, Tensor]:
 def write(weights: dict[str, Tensor], path: Path) -> Path:
     save_file({key: tensor.cpu().contiguous() for key, tensor in weights.items()}, path)
     return path
+
+
+def with_sink(q: Tensor, k: Tensor, v: Tensor, lead: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies of [B, H, S, D], in which the first key scores `lead` above the others, and its value is zero."""
+    q, k, v = q.clone(), k.clone(), v.clone()
+    q[..., :16], k[..., :16], k[:, :, 0], v[:, :, 0] = 2, 0, 0, 0
+    k[:, :, 0, :16] = lead * q.shape[3] ** 0.5 / 32
+    return q, k, v

@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP, pack
+from ..common.tensors import Tensors
 from ..fp8.exponents import BLOCK, swizzle
 from ..fp8.twin import FP8
 from ..gpu import LONG_SUM
-from ..nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP, pack
 from ..operations import Operations
-from ..tensors import Tensors
 
 TWOS_COMPLEMENT = (*range(8), *range(-8, 0))
 
