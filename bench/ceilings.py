@@ -97,7 +97,7 @@ class Meter:
         self._passes: list[Pass] = []
         timed: dict[str, Any] = {name: self._timed(getattr(denoiser.ops, name), work) for name, work in WORK_OF.items()}
         ops = replace(denoiser.ops, **timed)
-        self.model = Model(Denoiser(denoiser.config, denoiser.weights, ops, denoiser.path, denoiser.dtype))
+        self.model = Model(Denoiser(denoiser.config, denoiser.weights, ops, denoiser.selection, denoiser.dtype))
         self.model._attending = Attending("8bit", self._timed(self.model._attending.sdpa, _sdpa))
 
     def _timed(self, operation: Callable[..., Any], work_of: Callable[..., Work]) -> Callable[..., Any]:

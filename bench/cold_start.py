@@ -16,7 +16,7 @@ from ..engine.files.checkpoint import open_checkpoint
 from ..engine.files.model_files import find_files
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import read_config
-from ..engine.selection import Choices, proven_path
+from ..engine.selection import Choices, checked_selection
 from ..kernels.operations import operations_for
 from ..nodes.qwen_image21.module import GIB
 from .measure import peak_ram_gib
@@ -34,7 +34,9 @@ def main(contender: str, path: Path) -> None:
         model: Any = Stock(config, load_file(path, device="cuda"))
     else:
         ops = operations_for(device)  # compiles and loads one kernel
-        check_s = timed_ms(partial(proven_path, Choices(), None, ops, device, torch.bfloat16, config.uses, True)) / 1e3
+        check_s = (
+            timed_ms(partial(checked_selection, Choices(), None, ops, device, torch.bfloat16, config.uses, True)) / 1e3
+        )
         model = load(path)
     torch.cuda.synchronize()
     loaded = time.perf_counter()

@@ -62,7 +62,7 @@ class _Ours(Model):
 
     def note(self, prefix: Prefix) -> str:
         """What its name in the table would hide."""
-        precision, notes = self._denoiser.path.precision, []
+        precision, notes = self._denoiser.selection.precision, []
         if precision != self._asked_for:
             notes.append(f"ran as {precision}")
         if streamed := streamed_bytes(prefix):

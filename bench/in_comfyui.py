@@ -11,7 +11,7 @@ from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
 from ..engine.selection import PRECISIONS
 from ..tests.support import workflows
-from ..tests.support.comfyui import Host
+from ..tests.support.comfyui import ComfyUI
 from ..tests.support.judge import describe
 from ..tests.support.random_weights import random_lora, write
 from .measure import peak_ram_gib
@@ -41,26 +41,26 @@ def whole_jobs(config: Config, bf16_path: Path, int8_path: Path) -> list[Row]:
         ("its strength changes", bf16_path, 0.5),
     ]
     workload, pins, rows = WORKLOADS[0], {int8_path: sha256_of(int8_path), bf16_path: ""}, []
-    with tempfile.TemporaryDirectory() as base, Host(Path(base)) as host:
-        write(random_lora(config, RANK), host.base / "models" / "loras" / LORA)
+    with tempfile.TemporaryDirectory() as base, ComfyUI(Path(base)) as comfyui:
+        write(random_lora(config, RANK), comfyui.base / "models" / "loras" / LORA)
         for path in pins:
-            (host.models / path.name).symlink_to(path)
+            (comfyui.models / path.name).symlink_to(path)
         for seed, (name, path, strength) in enumerate(jobs):
             sampling = {"text": workload.text, "side": 16 * workload.side, "steps": STEPS, "seed": seed}
             graph = workflows.sample_file(path.name, config.context_dim, sha256=pins[path], **sampling)
             if strength:
                 graph = workflows.through(graph, "LoraLoaderModelOnly", lora_name=LORA, strength_model=strength)
-            result = host.run(graph)
+            result = comfyui.run(graph)
             if result.error or result.warnings or not result.latent().isfinite().all():
                 raise SystemExit(f"ComfyUI's job failed: {result.error or result.warnings}\n{result.log}")
-            figures = {"step_ms": _step_ms(result), "peak_ram_gib": peak_ram_gib(host.pid), "job_s": result.seconds}
+            figures = {"step_ms": _step_ms(result), "peak_ram_gib": peak_ram_gib(comfyui.pid), "job_s": result.seconds}
             rows.append({"job": name, **figures})
     warm = min(row["job_s"] for row in rows)
     return [row | {"extra_s": row["job_s"] - warm} for row in rows]
 
 
-def _finished(host: Any, graph: dict[str, Any]) -> Any:
-    if (result := host.run(graph)).error:
+def _finished(comfyui: Any, graph: dict[str, Any]) -> Any:
+    if (result := comfyui.run(graph)).error:
         raise SystemExit(f"ComfyUI's job failed: {result.error}\n{result.log}")
     return result
 
@@ -75,13 +75,13 @@ def without_a_compiler(config: Config, int8_path: Path) -> list[Row]:
     workload, rows = WORKLOADS[1], []
     with tempfile.TemporaryDirectory() as base:
         empty = {name: f"{base}/{name}" for name in ("PATH", "HF_ASSETS_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
-        with Host(Path(base), environment={"CC": "/bin/false", "TRITON_OVERRIDE_ARCH": "sm86", **empty}) as host:
+        with ComfyUI(Path(base), environment={"CC": "/bin/false", "TRITON_OVERRIDE_ARCH": "sm86", **empty}) as comfyui:
             for precision in PRECISIONS:
-                result = _finished(host, workflows.demo("a red circle on a black background", precision))
+                result = _finished(comfyui, workflows.demo("a red circle on a black background", precision))
                 rows.append(row(f"the demo, {precision}", result, " ".join(describe(result.pictures()[0]))))
-            (host.models / int8_path.name).symlink_to(int8_path)
+            (comfyui.models / int8_path.name).symlink_to(int8_path)
             sizes = {"text": workload.text, "side": 16 * workload.side, "references": [[workload.side] * 2] * 2}
             graph = workflows.sample_file(int8_path.name, config.context_dim, steps=STEPS, slots=[4, 10], **sizes)
-            result = _finished(host, graph)
+            result = _finished(comfyui, graph)
             rows.append(row(f"INT8 file, {workload.name}", result, f"{_step_ms(result):.1f} ms a step"))
     return rows

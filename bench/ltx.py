@@ -41,8 +41,8 @@ def _block(operations: Any, dtype: torch.dtype, device: torch.device) -> nn.Modu
 def _random_weights(outliers: bool) -> dict[str, Tensor]:
     generator, weights = torch.Generator(DEVICE).manual_seed(0), {}
     layers = SimpleNamespace(Linear=nn.Linear, RMSNorm=nn.RMSNorm)
-    for key, outline in _block(layers, torch.float32, torch.device("meta")).named_parameters():
-        weight = torch.randn(outline.shape, generator=generator, device=DEVICE)
+    for key, placeholder in _block(layers, torch.float32, torch.device("meta")).named_parameters():
+        weight = torch.randn(placeholder.shape, generator=generator, device=DEVICE)
         if key.endswith("_norm.weight"):
             weight.fill_(QK_NORM)
         elif not key.endswith(".weight"):
@@ -66,7 +66,7 @@ def _contender(weights: dict[str, Tensor], dtype: torch.dtype, linears: bool = F
 
     from ..nodes.any_model.load import swap_layers
     from ..nodes.common.attention_override import MIN_TOKENS, SLOT, AttentionOverride
-    from ..nodes.common.call_counts import Tally
+    from ..nodes.common.call_counts import CallCounts
 
     model: Any = _block(comfy.ops.mixed_precision_ops({}, dtype), dtype, DEVICE)
     model.load_state_dict(weights, strict=False)
@@ -74,7 +74,7 @@ def _contender(weights: dict[str, Tensor], dtype: torch.dtype, linears: bool = F
     options = (
         {} if dtype == torch.float32 else {SLOT: AttentionOverride(_on_cudnn, MIN_TOKENS) if attention else _on_cudnn}
     )
-    if linears and (left := swap_layers(model, "int8", Tally("linears"))[1]):
+    if linears and (left := swap_layers(model, "int8", CallCounts("linears"))[1]):
         raise SystemExit(f"These are not on our kernels: {left}")
     return partial(model["transformer_blocks"][0], transformer_options=options)
 

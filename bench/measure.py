@@ -38,4 +38,4 @@ def in_fresh_process(module: str, *arguments: object, **environment: str) -> Any
 
 def streamed_bytes(prefix: Prefix) -> int:
     """What each step against a job's prefix copies from RAM, of the weights and of the prefix."""
-    return prefix._owner.weights.streamed_bytes + prefix._rows[0].runs.streamed_bytes
+    return prefix._owner.weights.streamed_bytes + prefix._rows[0].key_segments.streamed_bytes

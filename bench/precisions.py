@@ -15,7 +15,7 @@ from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
-from ..engine.selection import Choices, proven_path
+from ..engine.selection import Choices, checked_selection
 from ..kernels.operations import operations_for
 from ..kernels.selfcheck import fault_of
 from ..nodes.qwen_image21.module import GIB
@@ -46,10 +46,17 @@ def beside_stock(config: Config, peer: Contender, path: Path, device: torch.devi
     def self_check_s(precision: str) -> float:
         """With its kernels compiled."""
         fault_of.cache_clear()
-        path = partial(
-            proven_path, Choices(precision), None, operations_for(device), device, torch.bfloat16, config.uses, True
+        select = partial(
+            checked_selection,
+            Choices(precision),
+            None,
+            operations_for(device),
+            device,
+            torch.bfloat16,
+            config.uses,
+            True,
         )
-        return timed_ms(path) / 1e3
+        return timed_ms(select) / 1e3
 
     errors = {name: relative_error(job.run(model), expected) for name, (model, _) in field.items()}
     step_ms = race_ms({name: partial(job.step, model, job.prefill(model)) for name, (model, _) in field.items()})

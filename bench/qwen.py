@@ -33,7 +33,9 @@ class Contender(NamedTuple):
 def contenders(config: Config, bf16: dict[str, Tensor], int8: dict[str, Tensor], path: Path) -> dict[str, Contender]:
     """Stock on the weights given, and QuickDiT on the bf16 file at `path`, which it quantizes itself."""
     ours = load_denoiser(path, "int8", "8bit", dtype=torch.bfloat16)
-    with_exact_attention = Denoiser(config, ours.weights, ours.ops, ours.path._replace(attention="exact"), ours.dtype)
+    with_exact_attention = Denoiser(
+        config, ours.weights, ours.ops, ours.selection._replace(attention="exact"), ours.dtype
+    )
     bf16_bytes, int8_bytes = (sum(tensor.nbytes for tensor in weights.values()) for weights in (bf16, int8))
     return {
         "stock bf16": Contender(Stock(config, bf16), bf16_bytes),

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from ..engine.files.model_files import typed_path
 from ..engine.hub import catalog
-from ..engine.hub import source as hub_source
 from ..engine.hub.download import fetch
+from ..engine.hub.source import from_catalog, from_fields
 from .bars import byte_bar
 
 _ROOT = Path(__file__).absolute().parents[1]
@@ -30,9 +30,9 @@ def run(args: argparse.Namespace) -> None:
             print(f"{name}\n  {entry.repo}/{entry.file} at {entry.revision}\n  {entry.sha256}, {entry.licence}")
         return
     if args.file or args.revision or "/" in args.source:
-        download = hub_source.from_fields(args.source, args.file, args.revision, args.sha256)
+        download = from_fields(args.source, args.file, args.revision, args.sha256)
     else:
-        download = hub_source.from_catalog(args.source, args.sha256)
+        download = from_catalog(args.source, args.sha256)
     if not (path := args.models / download.target).exists():
         print(download.announcement, file=sys.stderr)
     with byte_bar(path.name[:40]) as on_progress:

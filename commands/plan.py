@@ -13,7 +13,7 @@ from ..engine.log import logger
 from ..engine.qwen_image21 import memory
 from ..engine.qwen_image21.config import Config, files_precision, read_config
 from ..engine.qwen_image21.inputs import MAX_REFERENCES
-from ..engine.selection import parse_choices, planned_path
+from ..engine.selection import parse_choices, planned_selection
 from ..kernels import attention_workspace
 from ..kernels.attention.workspace import HEAD_DIMS, LONGEST
 from ..kernels.gpu import OLDEST_GENERATION, tuning_for
@@ -70,13 +70,13 @@ def _model(args: argparse.Namespace) -> dict[str, Any]:
         with open_checkpoint(find_files(args.file)) as checkpoint:
             config = read_config(checkpoint)
             own = files_precision(checkpoint, config)
-    precision, attention, _, notices, _ = planned_path(parse_choices(args.precision, args.attention), own, tuning)
+    precision, attention, _, notices, _ = planned_selection(parse_choices(args.precision, args.attention), own, tuning)
     for notice in notices:
         logger.warning(notice)
     prefix = args.text_tokens + args.references * (args.reference_size or args.size)
     sizes = {
         "weights": sum(memory.part_sizes(config, precision, dtype, tuning)),
-        "cache": sum(memory.run_sizes(config, prefix, attention, dtype)),
+        "cache": sum(memory.key_segment_sizes(config, prefix, attention, dtype)),
         "activations": memory.activation_bytes(config, max(args.size, prefix), precision, True, attention, dtype),
     }
     return {"nbytes": sum(sizes.values()), "regions": [{"name": name, "nbytes": n} for name, n in sizes.items()]}

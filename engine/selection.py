@@ -1,4 +1,4 @@
-"""From what the user asked for, what the file holds and what the GPU proves, to the path that runs."""
+"""From what the user asked for, what the file holds and what the GPU proves, to the selection that runs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ class Choices(NamedTuple):
     attention: str = "auto"
 
 
-class Path(NamedTuple):
+class Selection(NamedTuple):
     precision: str
     attention: str
     reason: str  # for the precision that was tried first
@@ -46,7 +46,7 @@ def parse_choices(precision: str, attention: str) -> Choices:
     return Choices(parse("precision", precision, PRECISIONS), parse("attention", attention, ATTENTIONS))
 
 
-def planned_path(choices: Choices, own: str | None, tuning: Tuning, place: str = "this GPU") -> Path:
+def planned_selection(choices: Choices, own: str | None, tuning: Tuning, place: str = "this GPU") -> Selection:
     """If every kernel passes. `own` is the precision that the file holds, if any."""
     precision, reason, notices = choices.precision, f"{choices.precision} was asked for by name", []
     if precision == "auto":
@@ -61,7 +61,7 @@ def planned_path(choices: Choices, own: str | None, tuning: Tuning, place: str =
     attention = choices.attention
     if attention == "auto":
         attention = "exact" if precision == "exact" else "8bit"
-    return Path(precision, attention, reason, notices)
+    return Selection(precision, attention, reason, notices)
 
 
 def attention_checks(dtype: torch.dtype, has_rope: bool) -> list[Check]:
@@ -69,7 +69,7 @@ def attention_checks(dtype: torch.dtype, has_rope: bool) -> list[Check]:
     return [attention_check(dtype, rope=rope) for rope in sorted({False, has_rope})]
 
 
-def proven_path(
+def checked_selection(
     choices: Choices,
     own: str | None,
     ops: Operations,
@@ -77,12 +77,12 @@ def proven_path(
     dtype: torch.dtype,
     uses: Sequence[Use],
     has_rope: bool = False,
-) -> Path:
-    """Raises KernelFault if a path that was asked for by name fails its self-check.
+) -> Selection:
+    """Raises KernelFault if a selection that was asked for by name fails its self-check.
 
     has_rope: the model's norm and RoPE are ours too.
     """
-    precision, attention, reason, notices, _ = planned_path(choices, own, ops.tuning, name_of(device))
+    precision, attention, reason, notices, _ = planned_selection(choices, own, ops.tuning, name_of(device))
 
     def fails(checks: Sequence[Check], choice: str, instead: str) -> bool:
         fault = next(filter(None, (fault_of(ops, device, check) for check in checks)), None)
@@ -106,4 +106,4 @@ def proven_path(
         precision = NEXT[precision]
     if attention == "8bit" and fails(attention_checks(dtype, has_rope), choices.attention, "exact attention"):
         attention = "exact"
-    return Path(precision, attention, reason, notices, torch_rope)
+    return Selection(precision, attention, reason, notices, torch_rope)

@@ -1,4 +1,4 @@
-"""Our kernels as single layers, for a model whose module and weights stay the host's."""
+"""Our kernels as single layers, for a model whose module and weights stay ComfyUI's."""
 
 from collections.abc import Callable
 from functools import cache
@@ -16,11 +16,11 @@ from ..kernels.operations import Operations, launch_problem, operations_for
 from ..kernels.selfcheck import Use, checks_of, require
 from .formats import Quantized
 
-PANEL_ROWS = 16384  # of an MLP at a time. LTX's hidden rows are then 512 MiB, where a 3K clip's would be 5.4 GiB
+CHUNK_ROWS = 16384  # of an MLP at a time. LTX's hidden rows are then 512 MiB, where a 3K clip's would be 5.4 GiB
 
 
 def allocate_constants(device: torch.device) -> None:
-    """To be called outside the model: newer hosts abort if something that a block allocates outlives it."""
+    """To be called outside the model: a newer ComfyUI aborts if something that a block allocates outlives it."""
     launch_problem(device)
     convrot_factor(device, torch.bfloat16)
     for head_dim in HEAD_DIMS:
@@ -55,12 +55,12 @@ def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tenso
     return out
 
 
-def in_row_panels(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def in_row_chunks(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """For an MLP that keeps its input's width."""
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) <= PANEL_ROWS:
+    if len(rows) <= CHUNK_ROWS:
         return mlp(x)
     out = torch.empty_like(rows)
-    for panel, out_panel in zip(rows.split(PANEL_ROWS), out.split(PANEL_ROWS), strict=True):
-        out_panel.copy_(mlp(panel[None])[0])
+    for chunk, out_chunk in zip(rows.split(CHUNK_ROWS), out.split(CHUNK_ROWS), strict=True):
+        out_chunk.copy_(mlp(chunk[None])[0])
     return out.view(x.shape)

@@ -27,7 +27,7 @@ class GemmTile:
     depth: int
     warps: int
     stages: int
-    turns_a_sum: int = 0  # after that many turns, an FP8 sum leaves the tensor core; see LONG_SUM
+    iterations_a_sum: int = 0  # after that many iterations, an FP8 sum leaves the tensor core; see LONG_SUM
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ TUNINGS = {
         hopper=True,
         fast_fp8=True,
         fp8_gemm=_HOPPER_FP8,
-        long_fp8_gemm=replace(_HOPPER_FP8, turns_a_sum=LONG_SUM // 128),  # a sixth slower, so not always
+        long_fp8_gemm=replace(_HOPPER_FP8, iterations_a_sum=LONG_SUM // 128),  # a sixth slower, so not always
     ),
     100: Tuning(fast_fp8=True, block_scaled_stages=4),
     120: Tuning(fast_fp8=True, block_scaled_stages=3),
@@ -72,7 +72,7 @@ def tuning_for(generation: int) -> Tuning:
 
 def with_short_sums(tuning: Tuning) -> Tuning:
     """For FP8 operands that are not a layer's, and may all have one sign. It is a quarter slower."""
-    tile = GemmTile(rows=128, columns=128, depth=256, warps=8, stages=3, turns_a_sum=2)
+    tile = GemmTile(rows=128, columns=128, depth=256, warps=8, stages=3, iterations_a_sum=2)
     return replace(tuning, fp8_gemm=tile, long_fp8_gemm=None) if tuning.hopper else tuning
 
 

@@ -6,8 +6,8 @@ import comfy.utils
 from comfy_api.latest import io
 
 from ..engine.hub import catalog
-from ..engine.hub import source as hub_source
 from ..engine.hub.download import fetch
+from ..engine.hub.source import from_catalog, from_fields
 from ..engine.qwen_image21.config import Config
 from .common import comfyui_loader
 from .common.file_changes import opened_files
@@ -25,8 +25,8 @@ def _download_for(model: str, repo: str, file: str, revision: str, sha256: str) 
     if model != CUSTOM:
         if (repo + file + revision).strip():
             raise ValueError(f"Set model to '{CUSTOM}' to use repo, file and revision, or empty them to use {model}")
-        return hub_source.from_catalog(model, sha256)
-    download = hub_source.from_fields(repo, file, revision, sha256)
+        return from_catalog(model, sha256)
+    download = from_fields(repo, file, revision, sha256)
     if not download.target.startswith(f"{FOLDER}/") or ".safetensors" not in download.file:
         raise ValueError(f"{download.file} is not a diffusion model")
     return download
@@ -74,7 +74,7 @@ class QuickDiTHubLoader(io.ComfyNode):
             raise ValueError(reason)
         if not (path := place_of(download.target)).exists():
             if "Qwen-Image-2.1" in download.repo:
-                latent_format_for(Config())  # an old host fails before the download
+                latent_format_for(Config())  # an old ComfyUI fails before the download
             show(download.announcement)
         fetch(download, path, comfy.utils.ProgressBar(1).update_absolute, warn)
         return load_pinned((model, repo, file, sha256), path, precision, attention, download.sha256)

@@ -22,30 +22,30 @@ from .any_model.load import open_ltx
 from .any_model.read_weights import is_ltx
 from .common import comfyui_loader
 from .common.file_changes import Choice, opened_files
-from .common.job_report import IDENTITY, PATH, as_stock
+from .common.job_report import IDENTITY, SELECTION, as_stock
 from .common.messages import show, warn
-from .qwen_image21.memory import HostRam
+from .qwen_image21.memory import ComfyUIRam
 from .qwen_image21.model import QuickDiTModel, compute_dtype, latent_format_for, prepare_job
 from .qwen_image21.patcher import QuickDiTPatcher
 
 Opener = Callable[..., Any]  # files, precision, attention -> a MODEL
 
 
-def open_patcher(files: ModelFiles, precision: str, attention: str, **_host_options: Any) -> QuickDiTPatcher:
+def open_patcher(files: ModelFiles, precision: str, attention: str, **_comfyui_options: Any) -> QuickDiTPatcher:
     """Reads headers only. The weights are read when a sampler first needs them, with its LoRAs."""
     device = comfy.model_management.get_torch_device()
-    denoiser = open_denoiser(files, precision, attention, device, compute_dtype(device), warn, ram=HostRam())
+    denoiser = open_denoiser(files, precision, attention, device, compute_dtype(device), warn, ram=ComfyUIRam())
     patcher = QuickDiTPatcher(QuickDiTModel(denoiser), device, torch.device("cpu"))
     patcher.cached_patcher_init = (open_patcher, (files, precision, attention))
     patcher.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_job)
-    patcher.set_attachments(PATH, denoiser.path)
-    logger.info("QuickDiT opened %s: %s", files.name, denoiser.describe(denoiser.path.attention))
+    patcher.set_attachments(SELECTION, denoiser.selection)
+    logger.info("QuickDiT opened %s: %s", files.name, denoiser.describe(denoiser.selection.attention))
     return patcher
 
 
-def _open_pinned(opener: Opener, files: ModelFiles, choices: Choices, pin: str, **host_options: Any) -> Any:
+def _open_pinned(opener: Opener, files: ModelFiles, choices: Choices, pin: str, **comfyui_options: Any) -> Any:
     """ComfyUI calls it too, for a second copy of the model, as on another GPU."""
-    model = opener(files, *choices, **host_options)
+    model = opener(files, *choices, **comfyui_options)
     check_pin(files, pin)  # afterwards, so that it covers what was opened; it reads nothing unless a file changed
     model.cached_patcher_init = (_open_pinned, (opener, files, choices, pin))
     return model
@@ -70,7 +70,7 @@ def _hand_over(files: ModelFiles, choices: Choices, pin: str, problem: str) -> A
         return None
     notice = f"QuickDiT handed {files.name} to ComfyUI's own loader, because its kernels cannot run here: {problem}"
     warn(notice)
-    model.set_attachments(PATH, as_stock(notice))
+    model.set_attachments(SELECTION, as_stock(notice))
     return model
 
 
@@ -81,7 +81,7 @@ def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) ->
         raise ValueError(reason)
     identity = _verify(files, pin)
     model = _open_pinned(comfyui_loader.open_or_explain, files, choices, identity.sha256)
-    for notice in model.get_attachment(PATH).notices:
+    for notice in model.get_attachment(SELECTION).notices:
         warn(notice)
     return model, identity
 
@@ -91,12 +91,12 @@ def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -
     with open_checkpoint(files) as checkpoint:
         opener: Opener = open_ltx if is_ltx(checkpoint) and _stock_can_read(files) else open_patcher
         if opener is open_patcher and not problem:
-            latent_format_for(read_config(checkpoint))  # a wrong file or an old host fails before hashing
+            latent_format_for(read_config(checkpoint))  # a wrong file or an old ComfyUI fails before hashing
     identity = _verify(files, pin)
     model = _hand_over(files, choices, identity.sha256, problem) if problem and _stock_can_read(files) else None
     if model is None:
         model = _open_pinned(opener, files, choices, identity.sha256)
-        fell_back = choices.precision == "auto" and model.get_attachment(PATH).precision == "exact"
+        fell_back = choices.precision == "auto" and model.get_attachment(SELECTION).precision == "exact"
         if fell_back and opener is open_patcher and _stock_can_read(files):  # stock would need less memory
             model = _hand_over(files, choices, identity.sha256, "they fail their self-check") or model
     return model, identity

@@ -24,7 +24,7 @@ os.environ["HF_ASSETS_CACHE"] = _assets.name
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    importlib.import_module("quickdit.tests.support.interpreter").mend()
+    importlib.import_module("quickdit.tests.support.interpreter").fix()
     importlib.import_module("quickdit.tests.support.cuda_on_cpu").install()
 if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
     torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))

@@ -9,7 +9,7 @@ import huggingface_hub
 import pytest
 
 from quickdit.tests.support import shipped
-from quickdit.tests.support.comfyui import Host
+from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.fake_hub import REPO, REVISION, FakeHub, sha256
 from quickdit.tests.support.judge import describe
 from quickdit.tests.support.overlay import Overlay
@@ -43,8 +43,8 @@ def test_no_requirement_changes_a_package_that_was_there(installed):
 
 
 def test_an_older_comfyui_starts_and_draws_the_demo(installed, comfyui_path, tmp_path):
-    with Host(tmp_path, python=installed[0].python) as host:
-        assert describe(host.run(shipped.api_format(shipped.DEMO)).pictures()[0]) == shipped.DEMO_PICTURE
+    with ComfyUI(tmp_path, python=installed[0].python) as comfyui:
+        assert describe(comfyui.run(shipped.api_format(shipped.DEMO)).pictures()[0]) == shipped.DEMO_PICTURE
 
 
 def test_an_older_hub_resumes_downloads_and_names_faults(installed, tmp_path):
@@ -67,17 +67,20 @@ def test_a_later_hub_without_a_private_name_still_downloads(comfyui_path, checkp
     inputs = {"repo": REPO, "file": "a.safetensors", "revision": REVISION, "sha256": pin}
     job = graph() | {"model": node("QuickDiTHubLoader", model="custom", precision="exact", attention="auto", **inputs)}
 
-    with FakeHub() as hub, Host(tmp_path / "base", [], hub.environment | {"PYTHONPATH": str(later.parent)}) as host:
+    with (
+        FakeHub() as hub,
+        ComfyUI(tmp_path / "base", [], hub.environment | {"PYTHONPATH": str(later.parent)}) as comfyui,
+    ):
         hub.files["a.safetensors"] = content
-        (folder := host.models / REPO / pin[:12]).mkdir(parents=True)
+        (folder := comfyui.models / REPO / pin[:12]).mkdir(parents=True)
         (folder / f"a.safetensors.{pin[:12]}.part").write_bytes(content[:1000])
         if not resumes:
             hub.fault = "cut"
-            assert "cannot reach Hugging Face" in host.run(job).error
-        result = host.run(job)
+            assert "cannot reach Hugging Face" in comfyui.run(job).error
+        result = comfyui.run(job)
     assert result.latent().isfinite().all()
     assert [path.read_bytes() for path in folder.iterdir()] == [content]
     assert hub.requests[-1] == ("GET", "a.safetensors", "bytes=1000-" if resumes else None, "Bearer hf_notarealtoken")
     assert ("model", len(content), len(content)) in result.progress
     assert ("cannot resume downloads" in result.texts["model"]) != resumes
-    assert "hf_notarealtoken" not in host.log()
+    assert "hf_notarealtoken" not in comfyui.log()

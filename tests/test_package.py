@@ -36,7 +36,10 @@ def test_imports_go_one_way(layer):
             elif isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 forbidden = ("quickdit", *(() if layer == "nodes" else HOST_MODULES))
-                is_peer = path.parent.name == "doctor"  # it races comfy-kitchen, a library that needs no ComfyUI
+                is_peer = path.parent.name in (
+                    "doctor",
+                    "benchmark",
+                )  # comfy-kitchen is a library that needs no ComfyUI
                 assert not any(x.startswith(forbidden) and not (is_peer and "comfy_kitchen" in x) for x in names), path
 
 

@@ -40,7 +40,7 @@ def _sustained_ms(work: Callable[[], object], seconds: float) -> list[float]:
 
 
 def race_ms(works: Mapping[str, Callable[[], object]], seconds: float = ROUND_SECONDS) -> dict[str, float]:
-    """Each one's median. They run in turns, so that a drifting clock favours nobody."""
+    """Each one's median. They alternate, so that a drifting clock favours nobody."""
     times: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(ROUNDS):
         for name, work in works.items():

@@ -23,7 +23,7 @@ from ...kernels.selfcheck import (
 )
 from ..formats import FORMAT_OF_PRECISION
 from ..qwen_image21.config import Config
-from ..selection import PRECISIONS, Choices, attention_checks, planned_path, proven_path
+from ..selection import PRECISIONS, Choices, attention_checks, checked_selection, planned_selection
 
 PACKAGES = ("quickdit", "triton", "triton-windows", "comfy-kitchen", "huggingface_hub", "safetensors")
 USES = [*Config().uses, Use(Epilogue.BIASED, Config().width, file_order=True)]  # the last is LTX's
@@ -44,7 +44,7 @@ def machine(device: torch.device) -> dict[str, str]:
 
 
 def _checks(ops: Operations, dtype: torch.dtype) -> list[Check]:
-    used = [planned_path(Choices(precision), None, ops.tuning).precision for precision in FORMAT_OF_PRECISION]
+    used = [planned_selection(Choices(precision), None, ops.tuning).precision for precision in FORMAT_OF_PRECISION]
     checks = [c for name in used for c in checks_of(FORMAT_OF_PRECISION[name].kernels(ops.tuning), dtype, USES)]
     others = rope_check(dtype), *attention_checks(dtype, has_rope=True), attention_check(dtype, 64, masked=True)
     return [*sorted(dict.fromkeys(checks), key=lambda check: check.kernel), *others]
@@ -68,12 +68,14 @@ def _kernels(ops: Operations, device: torch.device, dtype: torch.dtype, retry: b
 
 def _outcome(choices: Choices, ops: Operations, device: torch.device, dtype: torch.dtype) -> str:
     try:
-        path = proven_path(choices, None, ops, device, dtype, Config().uses, has_rope=True)
+        selection = checked_selection(choices, None, ops, device, dtype, Config().uses, has_rope=True)
     except KernelFault as fault:
         return str(fault)
-    kernels = ["torch"] if path.precision == "exact" else FORMAT_OF_PRECISION[path.precision].kernels(ops.tuning)
-    runs = f"runs as {path.precision} ({', '.join(kernels)}), with {path.attention} attention"
-    return ". ".join([runs, *[path.reason] * (choices.precision == "auto"), *path.notices])
+    kernels = (
+        ["torch"] if selection.precision == "exact" else FORMAT_OF_PRECISION[selection.precision].kernels(ops.tuning)
+    )
+    runs = f"runs as {selection.precision} ({', '.join(kernels)}), with {selection.attention} attention"
+    return ". ".join([runs, *[selection.reason] * (choices.precision == "auto"), *selection.notices])
 
 
 def examine(device: torch.device, dtype: torch.dtype, retry: bool = False) -> dict[str, Any]:

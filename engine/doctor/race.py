@@ -14,7 +14,7 @@ from ...kernels.operations import operations_for
 from ..qwen_image21.benchmark.random_model import DTYPE, model_of, random_layers
 from ..qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
 from ..qwen_image21.config import Config, is_block_linear
-from ..selection import PRECISIONS, Choices, planned_path, proven_path
+from ..selection import PRECISIONS, Choices, checked_selection, planned_selection
 from .clock import race_ms
 from .tables import Row
 
@@ -37,11 +37,11 @@ def entries(config: Config, repeats: int, precisions: Sequence[str], device: tor
 
     def ours(precision: str) -> Any:
         choices = Choices(precision, "exact" if precision == "exact" else "8bit")  # by name, so none falls back
-        path = proven_path(choices, None, ops, device, DTYPE, config.uses, has_rope=True)
-        return model_of(layers, config, repeats, path, ops)
+        selection = checked_selection(choices, None, ops, device, DTYPE, config.uses, has_rope=True)
+        return model_of(layers, config, repeats, selection, ops)
 
     for precision in precisions:
-        if planned_path(Choices(precision), None, ops.tuning).precision == precision:
+        if planned_selection(Choices(precision), None, ops.tuning).precision == precision:
             yield Entry(precision, OURS, cache(partial(ours, precision)))
         if find_spec("comfy_kitchen"):
             yield from _comfyuis_entries(layers, config, repeats, precision)

@@ -14,7 +14,7 @@ from ...kernels.operations import operations_for
 from ...kernels.selfcheck import KernelFault, Use, attention_check, fault_of
 from ..formats import FORMAT_OF_PRECISION
 from ..formats.linear import Rows
-from ..selection import Choices, proven_path
+from ..selection import Choices, checked_selection
 from .clock import race_ms, repeat
 from .tables import Row
 
@@ -32,7 +32,7 @@ def _linears(device: torch.device, dtype: torch.dtype, tokens: int) -> Iterator[
         yield "torch's INT8 product alone", partial(torch._int_mm, *((y * 30).to(torch.int8) for y in (x, weight.T)))
     for precision, kind in FORMAT_OF_PRECISION.items():
         with suppress(KernelFault):  # the self-check's section has it
-            if proven_path(Choices(precision, "exact"), None, ops, device, dtype, uses).precision == precision:
+            if checked_selection(Choices(precision, "exact"), None, ops, device, dtype, uses).precision == precision:
                 yield precision, partial(kind.quantize(weight).arrange(ops, Epilogue.STORE).apply, ops, Rows(x), out)
 
 

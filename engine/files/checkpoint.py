@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..formats import Quantized
 from ..formats.native import READERS, own_precision
-from ..formats.precision import row_panels
+from ..formats.precision import row_chunks
 from ..formats.stored import FLOATS, FORMATS, FP8, Options
 from .model_files import ModelFiles
 from .tensor_file import Entry, TensorFile
@@ -101,23 +101,23 @@ class Checkpoint:
     def rows(
         self, layer: str, shape: tuple[int, ...], device: torch.device, precision: str
     ) -> Iterator[Tensor | Quantized]:
-        """A layer in panels of rows: floats, or codes where the file has them in `precision` or on INT8's grid."""
+        """A layer in chunks of rows: floats, or codes where the file has them in `precision` or on INT8's grid."""
         parts = {part: self._read(f"{layer}.{part}", device) for part in self.checked_parts(layer, shape)}
         options, peaks = self.options(layer), list[Tensor]()
         native = READERS.get((options["format"], precision)) if self.holds(layer, precision) else None
-        for rows in row_panels(shape, device):
-            panel: Tensor | Quantized
+        for rows in row_chunks(shape, device):
+            chunk: Tensor | Quantized
             if native:
-                panel = native(parts, rows, options)
+                chunk = native(parts, rows, options)
             elif options and len(shape) == 2:
-                panel = FORMATS[options["format"]].decode(parts, rows, options)
+                chunk = FORMATS[options["format"]].decode(parts, rows, options)
             else:
-                panel = parts["weight"][rows].float()
-            if isinstance(panel, Tensor):
-                panel = panel[..., : shape[-1]]
-            for values in [panel] if isinstance(panel, Tensor) else panel.magnitudes():
+                chunk = parts["weight"][rows].float()
+            if isinstance(chunk, Tensor):
+                chunk = chunk[..., : shape[-1]]
+            for values in [chunk] if isinstance(chunk, Tensor) else chunk.magnitudes():
                 peaks += torch.aminmax(values)
-            yield panel
+            yield chunk
         if not torch.stack(peaks).isfinite().all():
             raise self.error(f"{layer} holds NaN or infinity, so the file is damaged")
 

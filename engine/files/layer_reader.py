@@ -20,8 +20,8 @@ def seeded(device: torch.device, name: str) -> torch.Generator:
     return torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(zlib.crc32(name.encode()))
 
 
-def _in_float(panel: Tensor | Quantized) -> Tensor:
-    return panel.dequantize() if isinstance(panel, Quantized) else panel
+def _in_float(chunk: Tensor | Quantized) -> Tensor:
+    return chunk.dequantize() if isinstance(chunk, Quantized) else chunk
 
 
 class LayerReader:
@@ -55,17 +55,17 @@ class LayerReader:
         return kind.quantize(weight, dither if is_held or is_on_grid else None)
 
     def _unedited(self, precision: str, layers: Sequence[str]) -> Quantized:
-        kind, panels = FORMAT_OF_PRECISION[precision], (p for layer in layers for p in self._panels(layer, precision))
-        return kind.stack(panel if isinstance(panel, kind) else kind.quantize(_in_float(panel)) for panel in panels)
+        kind, chunks = FORMAT_OF_PRECISION[precision], (p for layer in layers for p in self._chunks(layer, precision))
+        return kind.stack(chunk if isinstance(chunk, kind) else kind.quantize(_in_float(chunk)) for chunk in chunks)
 
     def _pristine(self, layer: str, dtype: torch.dtype) -> Tensor:
         shapes, start = list(self._sources[layer].values()), 0
         weight = torch.empty(sum(shape[0] for shape in shapes), *shapes[0][1:], dtype=dtype, device=self._device)
-        for rows in map(_in_float, self._panels(layer, "exact")):
+        for rows in map(_in_float, self._chunks(layer, "exact")):
             weight[start : start + len(rows)] = rows
             start += len(rows)
         return weight
 
-    def _panels(self, layer: str, precision: str) -> Iterator[Tensor | Quantized]:
+    def _chunks(self, layer: str, precision: str) -> Iterator[Tensor | Quantized]:
         for stored, shape in self._sources[layer].items():
             yield from self._checkpoint.rows(stored, shape, self._device, precision)

@@ -15,7 +15,7 @@ from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
 from .int8 import Int8Linear, RotatedInt8
 from .linear import Linear, Rows
-from .precision import QuantizedByRows, is_near, noise_like, row_panels
+from .precision import QuantizedByRows, is_near, noise_like, row_chunks
 
 # Fitted by Lloyd's method to Gaussian groups, as the rotation makes them, under the search below.
 _LEVELS = (0.0501, 0.1524, 0.26, 0.374, 0.499, 0.6382, 0.8114, 1.0)
@@ -73,12 +73,12 @@ class CodebookInt4(QuantizedByRows):
     scale: Tensor  # fp32 [N]
 
     @classmethod
-    def quantize_panel(cls, panel: Tensor, dither: torch.Generator | None = None) -> "CodebookInt4":
-        rotated, codebook = convrot(panel), panel.new_tensor(CODEBOOK)
+    def quantize_chunk(cls, chunk: Tensor, dither: torch.Generator | None = None) -> "CodebookInt4":
+        rotated, codebook = convrot(chunk), chunk.new_tensor(CODEBOOK)
         peak = rotated.abs().amax(1, keepdim=True)
         groups = (rotated * (127 / peak.clamp_min(SMALLEST_PEAK))).unflatten(1, (-1, CODEBOOK_GROUP))
         steps = groups.abs().amax(2, keepdim=True).clamp_min(1).to(FP8).view(torch.uint8)
-        codebooks, scale = codebook.expand(len(panel), -1), peak[:, 0] / 127
+        codebooks, scale = codebook.expand(len(chunk), -1), peak[:, 0] / 127
         if dither is not None:
             return cls(_dithered(groups.flatten(1), steps[..., 0], codebooks, dither), steps[..., 0], codebooks, scale)
         steps = _best_steps(groups, steps, codebook)
@@ -87,7 +87,7 @@ class CodebookInt4(QuantizedByRows):
 
     def edited(self, weight: Tensor, dither: torch.Generator) -> "CodebookInt4":
         packed = []
-        for rows in row_panels(weight.shape, weight.device):
+        for rows in row_chunks(weight.shape, weight.device):
             codes, steps, codebooks, scale = (x[rows] for x in self)
             rotated = convrot(weight[rows].float())
             if not is_near(rotated, expand_int4(codes, steps, codebooks) * scale[:, None]):

@@ -15,7 +15,7 @@ from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
 from .int8 import Int8Linear
 from .linear import Linear, Rows
-from .precision import Quantized, is_near, noise_like, row_panels
+from .precision import Quantized, is_near, noise_like, row_chunks
 
 MOST_RANK, RANK_TILE = 128, 64
 ITERATIONS = 3
@@ -73,11 +73,11 @@ class LowRankInt4(Quantized):
         """Always to the nearest: `edited` keeps the small changes that this would erase."""
         directions = convrot(_largest_directions(weight := weight.float()))
         down = F.pad(directions, (0, 0, 0, -len(directions) % RANK_TILE)).bfloat16()
-        return cls.stack(cls._beside(down, weight[rows]) for rows in row_panels(weight.shape, weight.device))
+        return cls.stack(cls._beside(down, weight[rows]) for rows in row_chunks(weight.shape, weight.device))
 
     @classmethod
-    def _beside(cls, down: Tensor, panel: Tensor) -> "LowRankInt4":
-        rotated = convrot(panel)
+    def _beside(cls, down: Tensor, chunk: Tensor) -> "LowRankInt4":
+        rotated = convrot(chunk)
         up = (rotated @ down.float().T).bfloat16()
         branch = up.float() @ down.float()
         groups = (rotated - branch).unflatten(1, (-1, INT4_GROUP))
@@ -90,7 +90,7 @@ class LowRankInt4(Quantized):
 
     def edited(self, weight: Tensor, dither: torch.Generator) -> "LowRankInt4":
         packed = []
-        for rows in row_panels(weight.shape, weight.device):
+        for rows in row_chunks(weight.shape, weight.device):
             residual = convrot(weight[rows].float()) - self.up[rows].float() @ self.down.float()
             scales = self.multiples[rows] * self.scale[rows, None]
             if not is_near(residual, unpack_scaled(self.packed[rows], scales)):
@@ -110,9 +110,9 @@ class LowRankInt4(Quantized):
         return cls(packed, multiples, scale, up, down, scale.abs().clamp_min(SMALLEST_PEAK))
 
     @classmethod
-    def stack(cls, panels: Iterable["LowRankInt4"]) -> "LowRankInt4":
+    def stack(cls, chunks: Iterable["LowRankInt4"]) -> "LowRankInt4":
         """They must have equal `down`."""
-        packed, multiples, scale, up, down, int8_scale = zip(*panels, strict=True)
+        packed, multiples, scale, up, down, int8_scale = zip(*chunks, strict=True)
         return cls(*map(torch.cat, (packed, multiples, scale, up, down[:1], int8_scale)))
 
     def dequantize(self) -> Tensor:

@@ -32,8 +32,8 @@ class RotatedInt8(QuantizedByRows):
     scale: Tensor  # fp32 [N]
 
     @classmethod
-    def quantize_panel(cls, panel: Tensor, dither: torch.Generator | None = None) -> "RotatedInt8":
-        rotated = convrot(panel)
+    def quantize_chunk(cls, chunk: Tensor, dither: torch.Generator | None = None) -> "RotatedInt8":
+        rotated = convrot(chunk)
         if dither is None:
             return cls(*round_to_int8(rotated))
         peak = rotated.abs().amax(1, keepdim=True)

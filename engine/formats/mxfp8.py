@@ -42,8 +42,8 @@ class BlockFp8(QuantizedByRows):
     exponents: Tensor  # uint8 [N, K / 32], not swizzled
 
     @classmethod
-    def quantize_panel(cls, panel: Tensor, dither: torch.Generator | None = None) -> "BlockFp8":
-        values, exponents = under_exponents(panel.unflatten(1, (-1, BLOCK)))
+    def quantize_chunk(cls, chunk: Tensor, dither: torch.Generator | None = None) -> "BlockFp8":
+        values, exponents = under_exponents(chunk.unflatten(1, (-1, BLOCK)))
         if dither is not None:
             binades = (values.view(torch.int32) & 0x7F800000).view(torch.float32)
             steps = binades.clamp_min(2**-6) / 8

@@ -19,7 +19,7 @@ Format = TypeVar("Format", bound="Quantized")
 ByRows = TypeVar("ByRows", bound="QuantizedByRows")
 
 
-def row_panels(shape: Sequence[int], device: torch.device) -> list[slice]:
+def row_chunks(shape: Sequence[int], device: torch.device) -> list[slice]:
     """The rows to widen to fp32 at a time: what fits a CPU's cache, or keeps a GPU busy."""
     rows = max(1, (1 << 19 if device.type == "cpu" else 1 << 23) // math.prod(shape[1:]))
     return [slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
@@ -46,8 +46,8 @@ class Quantized(Tensors, ABC):
         """To the nearest code or, with `dither`, up or down at random so that each is right on average."""
 
     @classmethod
-    def stack(cls: type[Format], panels: Iterable[Format]) -> Format:
-        return cls(*map(torch.cat, zip(*panels, strict=True)))
+    def stack(cls: type[Format], chunks: Iterable[Format]) -> Format:
+        return cls(*map(torch.cat, zip(*chunks, strict=True)))
 
     def edited(self: Format, weight: Tensor, dither: torch.Generator) -> Format:
         """`weight`, which is this one with a LoRA merged in. Rounding to nearest would erase a small change."""
@@ -85,9 +85,9 @@ class QuantizedByRows(Quantized):
 
     @classmethod
     def quantize(cls: type[ByRows], weight: Tensor, dither: torch.Generator | None = None) -> ByRows:
-        panels = row_panels(weight.shape, weight.device)
-        return cls.stack(cls.quantize_panel(weight[rows].float(), dither) for rows in panels)
+        chunks = row_chunks(weight.shape, weight.device)
+        return cls.stack(cls.quantize_chunk(weight[rows].float(), dither) for rows in chunks)
 
     @classmethod
     @abstractmethod
-    def quantize_panel(cls: type[ByRows], panel: Tensor, dither: torch.Generator | None = None) -> ByRows: ...
+    def quantize_chunk(cls: type[ByRows], chunk: Tensor, dither: torch.Generator | None = None) -> ByRows: ...

@@ -9,14 +9,14 @@ from . import catalog
 from .catalog import Download
 from .pins import parse_pin
 
-HUB_HOSTS = ("huggingface.co", "www.huggingface.co", "hf.co")
+HUB_DOMAINS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _REPO = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
 def _fields_of_url(text: str) -> dict[str, str]:
     """What a pasted link says. Only its path is used: requests go to the hub's configured endpoint."""
     url = urlsplit(text if "://" in text else f"https://{text}")
-    if url.hostname not in HUB_HOSTS:
+    if url.hostname not in HUB_DOMAINS:
         raise ValueError("a link must be to huggingface.co. For a mirror, set HF_ENDPOINT and give the repo's name")
     owner, name, view, revision, file = [*unquote(url.path).strip("/").split("/", 4), "", "", "", ""][:5]
     # A link to a branch leaves the commit to its own field.
@@ -27,7 +27,7 @@ def _fields_of_url(text: str) -> dict[str, str]:
 def _merged(typed: dict[str, str]) -> dict[str, str]:
     fields = {name: text.strip().strip("\"'").replace("\\", "/") for name, text in typed.items()}
     fields["revision"] = fields["revision"].lower()
-    links = [name for name in ("repo", "file") if "://" in fields[name] or fields[name].startswith(HUB_HOSTS)]
+    links = [name for name in ("repo", "file") if "://" in fields[name] or fields[name].startswith(HUB_DOMAINS)]
     urls = [fields[name] for name in links]
     fields |= dict.fromkeys(links, "")
     for url in urls:

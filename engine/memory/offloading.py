@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...kernels.common.tensors import Tensors, unpacked
-from .ram import Parcel, Ram
+from .ram import CpuCopy, Ram
 from .streaming import SLOTS, streamed
 
 SHORT_OF_VRAM = (
@@ -18,7 +18,7 @@ SHORT_OF_VRAM = (
 PAGEABLE = "QuickDiT may pin no more RAM, so its copies to the GPU are several times slower."
 
 
-class Shelf:
+class OffloadedBlocks:
     """Running out of memory in any method loses nothing."""
 
     def __init__(self, sizes: Sequence[int], device: torch.device, ram: Ram) -> None:
@@ -27,7 +27,7 @@ class Shelf:
         self._order = sorted(range(len(sizes)), key=lambda index: f"{index:016b}"[::-1])
         self._staying: set[int] = set()
         self._on_device: dict[int, Tensors] = {}
-        self._in_ram: dict[int, Parcel] = {}
+        self._in_ram: dict[int, CpuCopy] = {}
 
     def __len__(self) -> int:
         return len(self._sizes)
@@ -60,15 +60,17 @@ class Shelf:
 
     @property
     def is_pageable(self) -> bool:
-        """Whether some part streams from RAM that is not pinned."""
-        return any(not parcel.is_pinned for index, parcel in self._in_ram.items() if index not in self._staying)
+        """Whether some part streams from RAM that is not page-locked."""
+        return any(
+            not cpu_copy.is_page_locked for index, cpu_copy in self._in_ram.items() if index not in self._staying
+        )
 
     @property
     def absent(self) -> list[int]:
         return [index for index in range(len(self)) if index not in self._on_device and index not in self._in_ram]
 
     def notices(self, streams_by_choice: bool = False) -> list[str]:
-        """Without figures, so that several shelves' are one."""
+        """Without figures, so that the weights' and each prefix's are one."""
         short = self.streamed_bytes and not streams_by_choice
         return [SHORT_OF_VRAM] * bool(short) + [PAGEABLE] * (self.is_pageable and self.device.type == "cuda")
 
@@ -76,7 +78,7 @@ class Shelf:
         if index in self._staying:
             self._on_device[index] = record
         else:
-            self._in_ram[index] = Parcel(record, self.device, self.ram)
+            self._in_ram[index] = CpuCopy(record, self.device, self.ram)
 
     def discard(self, index: int) -> None:
         self._on_device.pop(index, None)
@@ -85,9 +87,9 @@ class Shelf:
     def fetch(self, index: int) -> Any:
         if index in self._on_device:
             return self._on_device[index]
-        return unpacked(self._in_ram[index].outline, self._in_ram[index].buffer.to(self.device))
+        return unpacked(self._in_ram[index].placeholder, self._in_ram[index].buffer.to(self.device))
 
-    def in_turn(self, first: int = 0) -> AbstractContextManager[Iterator[Any]]:
+    def in_order(self, first: int = 0) -> AbstractContextManager[Iterator[Any]]:
         return streamed([self._on_device.get(i) or self._in_ram[i] for i in range(first, len(self))], self.device)
 
     def fit(self, budget: float) -> None:
@@ -97,7 +99,7 @@ class Shelf:
         count = sum(total <= budget for total in accumulate(self._sizes[index] for index in self._order))
         for index in reversed(self._order[count:]):
             if index in self._on_device and index not in self._in_ram:
-                self._in_ram[index] = Parcel(self._on_device[index], self.device, self.ram)
+                self._in_ram[index] = CpuCopy(self._on_device[index], self.device, self.ram)
             self._on_device.pop(index, None)
             self._staying.discard(index)
         for index in self._order[:count]:
@@ -107,17 +109,17 @@ class Shelf:
                     del self._in_ram[index]
             self._staying.add(index)
 
-    def _keeps_spare(self, parcel: Parcel) -> bool:
+    def _keeps_spare(self, cpu_copy: CpuCopy) -> bool:
         """Whether a part that is on the device keeps its copy in RAM."""
         return False
 
     def review_ram(self) -> None:
-        """Gives up spare copies that RAM no longer has room for, and pins what streams and could not be pinned."""
-        for index, parcel in list(self._in_ram.items()):
-            if index in self._on_device and not self._keeps_spare(parcel):
+        """Gives up spare copies that RAM no longer has room for, and tries again to page-lock what streams."""
+        for index, cpu_copy in list(self._in_ram.items()):
+            if index in self._on_device and not self._keeps_spare(cpu_copy):
                 del self._in_ram[index]
         for index in self._in_ram.keys() - self._staying:
-            self._in_ram[index].try_to_pin(self.device, self.ram)
+            self._in_ram[index].try_to_page_lock(self.device, self.ram)
 
     def move_to(self, device: torch.device) -> None:
         if device != self.device:

@@ -1,4 +1,4 @@
-"""Brings parcels to the device just before their turn, on a stream of their own, while earlier parts compute."""
+"""Brings CPU copies to the device just before their use, on a stream of their own, while earlier parts compute."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...kernels.common.tensors import Tensors, unpacked
-from .ram import Parcel
+from .ram import CpuCopy
 
 SLOTS = 2  # one in use and one filling
 
@@ -18,20 +18,20 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class _Conveyor:
-    def __init__(self, parcels: Sequence[Parcel], device: torch.device) -> None:
-        size = max((parcel.buffer.nbytes for parcel in parcels), default=0)
-        self._slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in parcels[:SLOTS]]
-        self._parcels, self._arrivals = parcels, list[torch.cuda.Event]()
-        overlaps = device.type == "cuda" and parcels
+class _Prefetcher:
+    def __init__(self, cpu_copies: Sequence[CpuCopy], device: torch.device) -> None:
+        size = max((cpu_copy.buffer.nbytes for cpu_copy in cpu_copies), default=0)
+        self._slots = [torch.empty(size, dtype=torch.uint8, device=device) for _ in cpu_copies[:SLOTS]]
+        self._cpu_copies, self._arrivals = cpu_copies, list[torch.cuda.Event]()
+        overlaps = device.type == "cuda" and cpu_copies
         self._streams = (torch.cuda.current_stream(device), _copy_stream(device)) if overlaps else None
 
-    def send(self, turn: int) -> None:
+    def send(self, index: int) -> None:
         """The copy starts once all that is queued so far, and so the slot's last use, is done."""
-        if turn >= len(self._parcels):
+        if index >= len(self._cpu_copies):
             return
-        source = self._parcels[turn].buffer
-        target = self._slots[turn % SLOTS][: len(source)]
+        source = self._cpu_copies[index].buffer
+        target = self._slots[index % SLOTS][: len(source)]
         if self._streams is None:
             target.copy_(source)
             return
@@ -41,10 +41,10 @@ class _Conveyor:
             target.copy_(source, non_blocking=True)
         self._arrivals.append(copies.record_event())
 
-    def receive(self, turn: int) -> Tensors:
+    def receive(self, index: int) -> Tensors:
         if self._streams:
-            self._streams[0].wait_event(self._arrivals[turn])
-        return unpacked(self._parcels[turn].outline, self._slots[turn % SLOTS])
+            self._streams[0].wait_event(self._arrivals[index])
+        return unpacked(self._cpu_copies[index].placeholder, self._slots[index % SLOTS])
 
     def stop(self) -> None:
         """After an interrupt, copies may still be on their way into slots that are about to be freed."""
@@ -54,23 +54,23 @@ class _Conveyor:
 
 
 @contextmanager
-def streamed(parts: Sequence[Tensors | Parcel], device: torch.device) -> Iterator[Iterator[Any]]:
+def streamed(parts: Sequence[Tensors | CpuCopy], device: torch.device) -> Iterator[Iterator[Any]]:
     """Each part as a record on the device, which holds until the next is asked for."""
-    conveyor = _Conveyor([part for part in parts if isinstance(part, Parcel)], device)
+    prefetcher = _Prefetcher([part for part in parts if isinstance(part, CpuCopy)], device)
 
     def records() -> Iterator[Tensors]:
-        turn = 0
+        index = 0
         for part in parts:
-            if isinstance(part, Parcel):
-                yield conveyor.receive(turn)
-                conveyor.send(turn + SLOTS)
-                turn += 1
+            if isinstance(part, CpuCopy):
+                yield prefetcher.receive(index)
+                prefetcher.send(index + SLOTS)
+                index += 1
             else:
                 yield part
 
     try:
-        for turn in range(SLOTS):
-            conveyor.send(turn)
+        for index in range(SLOTS):
+            prefetcher.send(index)
         yield records()
     finally:
-        conveyor.stop()
+        prefetcher.stop()

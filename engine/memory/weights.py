@@ -10,8 +10,8 @@ from ...kernels.gpu import running_on
 from ...kernels.operations import Operations
 from ..files.layer_reader import Edit
 from ..progress import OnProgress, unreported
-from .offloading import Shelf
-from .ram import Parcel, Ram
+from .offloading import OffloadedBlocks
+from .ram import CpuCopy, Ram
 
 
 class Source(Protocol):
@@ -26,7 +26,7 @@ class Source(Protocol):
     ) -> Iterator[tuple[int, Any]]: ...
 
 
-class Residency(Shelf):
+class OffloadedWeights(OffloadedBlocks):
     """A part is either built with the current edits or absent, so a failure or an interrupt leaves nothing stale."""
 
     def __init__(self, source: Source, device: torch.device, ram: Ram) -> None:
@@ -40,8 +40,8 @@ class Residency(Shelf):
         """What `complete` needs on the device besides the parts themselves."""
         return self._source.workspace_bytes(bool(self._edits))
 
-    def _keeps_spare(self, parcel: Parcel) -> bool:
-        return parcel.is_pinned and self.ram.is_plentiful()
+    def _keeps_spare(self, cpu_copy: CpuCopy) -> bool:
+        return cpu_copy.is_page_locked and self.ram.is_plentiful()
 
     def set_edits(self, edits: Mapping[str, Edit]) -> None:
         """Drops the parts that these edits change, for `complete` to build again."""

@@ -22,12 +22,12 @@ Sdpa = Callable[[int, Tensor, Tensor, Tensor, Tensor | None], Tensor]  # a block
 
 
 @dataclass(frozen=True)
-class FloatRun(Tensors):
+class FloatSegment(Tensors):
     keys: Tensor  # [S, H, D]
     values: Tensor  # [S, H, D]
 
 
-StoredRun = KeySegment | FloatRun
+StoredKeys = KeySegment | FloatSegment
 
 
 def _torch_sdpa(_block: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
@@ -70,15 +70,15 @@ def attend_within_prefix(
     return out
 
 
-def store_run(ops: Operations, attending: Attending, k: Tensor, v: Tensor) -> StoredRun:
+def stored_keys(ops: Operations, attending: Attending, k: Tensor, v: Tensor) -> StoredKeys:
     # Copied, because a view would keep q alive too.
-    return ops.quantize_keys(k, v) if attending.kind == "8bit" else FloatRun(k.clone(), v.clone())
+    return ops.quantize_keys(k, v) if attending.kind == "8bit" else FloatSegment(k.clone(), v.clone())
 
 
 def attend_from_target(
-    ops: Operations, attending: Attending, prefix: StoredRun | None, block: int, own: Projections
+    ops: Operations, attending: Attending, prefix: StoredKeys | None, block: int, own: Projections
 ) -> Tensor:
-    if attending.kind == "8bit" and not isinstance(prefix, FloatRun):
+    if attending.kind == "8bit" and not isinstance(prefix, FloatSegment):
         return _attend_in_8_bits(ops, prefix, own, own.q.new_empty(own.q.shape))
     q, k, v = own.as_floats_(ops)
     if prefix is not None:

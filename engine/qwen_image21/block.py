@@ -13,7 +13,7 @@ from ..formats.linear import Linear, Rows
 from .config import EPS, HEAD_DIM
 from .projections import Projections
 
-PANEL_ROWS = 16384  # of a layer at a time. Fixed, since torch's products give other bits at other sizes
+CHUNK_ROWS = 16384  # of a layer at a time. Fixed, since torch's products give other bits at other sizes
 Attention = Callable[[Projections], Tensor]  # -> [S, H, D]
 
 
@@ -40,17 +40,17 @@ class Modulation(NamedTuple):
 Spans = Sequence[tuple[slice, Modulation]]  # row ranges that together cover the sequence
 
 
-def _panels(spans: Spans, length: int) -> Iterator[tuple[slice, Modulation]]:
+def _chunks(spans: Spans, length: int) -> Iterator[tuple[slice, Modulation]]:
     for rows, modulation in spans:
         start, stop, _ = rows.indices(length)
-        for first in range(start, stop, PANEL_ROWS):
-            yield slice(first, min(first + PANEL_ROWS, stop)), modulation
+        for first in range(start, stop, CHUNK_ROWS):
+            yield slice(first, min(first + CHUNK_ROWS, stop)), modulation
 
 
 def project_heads(ops: Operations, x: Tensor, weights: BlockWeights, spans: Spans, rope: Tensor) -> Projections:
     """x [S, width] -> q, k and v, as views of one buffer."""
     qkv = x.new_empty(len(x), 3 * x.shape[1])
-    for rows, modulation in _panels(spans, len(x)):
+    for rows, modulation in _chunks(spans, len(x)):
         weights.qkv.apply(ops, Rows(x[rows], modulation.scale1, EPS), qkv[rows])
     q, k, v = qkv.view(len(x), 3, -1, HEAD_DIM).unbind(1)
     return Projections(q, k, v, NormRope(weights.q_norm, rope, EPS), NormRope(weights.k_norm, rope, EPS))
@@ -61,10 +61,10 @@ def run_block_(
 ) -> None:
     """Updates x [S, width] in place."""
     attended = attend(project_heads(ops, x, weights, spans, rope)).flatten(1)
-    for rows, modulation in _panels(spans, len(x)):
+    for rows, modulation in _chunks(spans, len(x)):
         stream = x[rows]
         weights.out.apply(ops, Rows(attended[rows]), stream, modulation.gate1)
         hidden = x.new_empty(len(stream), weights.hidden)
         weights.gate_up.apply(ops, Rows(stream, modulation.scale2, EPS), hidden)
         weights.down.apply(ops, Rows(hidden), stream, modulation.gate2)
-        del hidden  # before the next panel's
+        del hidden  # before the next chunk's

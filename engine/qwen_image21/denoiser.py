@@ -9,32 +9,34 @@ from torch import Tensor
 
 from ...kernels.gpu import name_of, running_on
 from ...kernels.operations import FUSED, Operations, operations_for
-from ..memory.offloading import Shelf
-from ..memory.weights import Residency
+from ..memory.offloading import OffloadedBlocks
+from ..memory.weights import OffloadedWeights
 from ..non_finite import AfterBlock, all_finite, finite_flag, raise_with_cause
-from ..selection import Choices, Path, missing_triton, proven_path
+from ..selection import Choices, Selection, checked_selection, missing_triton
 from . import memory
-from .attention import Attending, StoredRun, attend_from_target, attend_within_prefix, store_run
+from .attention import Attending, StoredKeys, attend_from_target, attend_within_prefix, stored_keys
 from .block import project_heads, run_block_
 from .config import Config
 from .inputs import Prompt
 from .layout import Size, rope_table
-from .outer_layers import Ends
+from .outer_layers import OuterLayers
 from .projections import Projections
 
 OnBlock = Callable[[], None]  # called after each block; it may raise to interrupt
 
 
 class RowPrefix(NamedTuple):
-    runs: Shelf  # each block's keys and values; none if the prefix has no tokens
+    key_segments: OffloadedBlocks  # each block's keys and values; none if the prefix has no tokens
     target: Size
     target_rope: Tensor  # [h * w, D / 2, 2]
 
 
 class Denoiser:
-    def __init__(self, config: Config, weights: Residency, ops: Operations, path: Path, dtype: torch.dtype) -> None:
-        """`weights` holds the ends, then each block."""
-        self.config, self.weights, self.ops, self.path, self.dtype = config, weights, ops, path, dtype
+    def __init__(
+        self, config: Config, weights: OffloadedWeights, ops: Operations, selection: Selection, dtype: torch.dtype
+    ) -> None:
+        """`weights` holds the outer layers, then each block."""
+        self.config, self.weights, self.ops, self.selection, self.dtype = config, weights, ops, selection, dtype
 
     @property
     def device(self) -> torch.device:
@@ -43,38 +45,38 @@ class Denoiser:
     def move_to(self, device: torch.device) -> None:
         if device == self.device:
             return
-        ops, wanted = operations_for(device), Choices(self.path.precision, self.path.attention)
+        ops, wanted = operations_for(device), Choices(self.selection.precision, self.selection.attention)
         if wanted.precision == "mxfp8" and ops.tuning != self.ops.tuning:
             raise ValueError(f"this mxfp8 model is laid out for {name_of(self.device)}. Load it again for {device}")
-        proven_path(wanted, None, ops, device, self.dtype, self.config.uses, has_rope=True)
+        checked_selection(wanted, None, ops, device, self.dtype, self.config.uses, has_rope=True)
         self.ops = ops
         self.weights.move_to(device)
 
     def describe(self, attention: str) -> str:
-        return f"precision {self.path.precision}, attention {attention}, {self.ops.name} on {name_of(self.device)}"
+        return f"precision {self.selection.precision}, attention {attention}, {self.ops.name} on {name_of(self.device)}"
 
     def working_bytes(self, tokens: int, attention: str) -> int:
         """What a pass over that many tokens needs of VRAM, besides the weights and prefixes."""
-        fused = self.ops.name == FUSED and not missing_triton(self.path.precision, self.ops)
-        path = self.path.precision, fused, attention
-        return memory.activation_bytes(self.config, tokens, *path, self.dtype) + memory.SLACK
+        fused = self.ops.name == FUSED and not missing_triton(self.selection.precision, self.ops)
+        selection = self.selection.precision, fused, attention
+        return memory.activation_bytes(self.config, tokens, *selection, self.dtype) + memory.SLACK
 
-    def run_sizes(self, tokens: int, attention: str) -> list[int]:
-        return memory.run_sizes(self.config, tokens, attention, self.dtype)
+    def key_segment_sizes(self, tokens: int, attention: str) -> list[int]:
+        return memory.key_segment_sizes(self.config, tokens, attention, self.dtype)
 
-    def empty_prefix(self, prompt: Prompt, attention: str) -> Shelf:
-        return Shelf(self.run_sizes(prompt.tokens, attention), self.device, self.weights.ram)
+    def empty_prefix(self, prompt: Prompt, attention: str) -> OffloadedBlocks:
+        return OffloadedBlocks(self.key_segment_sizes(prompt.tokens, attention), self.device, self.weights.ram)
 
     def target_rope(self, prompt: Prompt) -> Tensor:
         return rope_table(prompt.lay_out()[1], self.device)
 
-    def prefill(self, prompt: Prompt, attending: Attending, runs: Shelf, on_block: OnBlock) -> None:
-        """Fills `runs`, from `empty_prefix`."""
+    def prefill(self, prompt: Prompt, attending: Attending, key_segments: OffloadedBlocks, on_block: OnBlock) -> None:
+        """Fills `key_segments`, from `empty_prefix`."""
         flags: list[Tensor] = []
 
-        def keep(block: int, run: StoredRun) -> None:
-            flags.append(finite_flag(run))
-            runs.put(block, run)
+        def keep(block: int, keys: StoredKeys) -> None:
+            flags.append(finite_flag(keys))
+            key_segments.put(block, keys)
 
         def repeat(ops: Operations, after_block: AfterBlock) -> list[Tensor]:
             flags.clear()
@@ -99,27 +101,27 @@ class Denoiser:
         self,
         prompt: Prompt,
         attending: Attending,
-        keep: Callable[[int, StoredRun], None],
+        keep: Callable[[int, StoredKeys], None],
         ops: Operations,
         after_block: AfterBlock,
     ) -> None:
-        segments, ends = prompt.lay_out()[0], self.weights.fetch(0)
-        x = torch.cat(ends.embed_prefix(prompt, segments))
+        segments, outer = prompt.lay_out()[0], self.weights.fetch(0)
+        x = torch.cat(outer.embed_prefix(prompt, segments))
         rope = rope_table(torch.cat([segment.positions for segment in segments]), self.device)
-        spans = [(slice(None), ends.modulate(ends.embed_time(torch.zeros(())))[0])]
+        spans = [(slice(None), outer.modulate(outer.embed_time(torch.zeros(())))[0])]
 
         def store_and_attend(block: int, projections: Projections) -> Tensor:
             q, k, v = projections.as_floats_(ops)
-            keep(block, store_run(ops, attending, k, v))
+            keep(block, stored_keys(ops, attending, k, v))
             return attend_within_prefix(ops, attending, segments, block, q, k, v)
 
-        with self.weights.in_turn(1) as blocks:
+        with self.weights.in_order(1) as blocks:
             for block, weights in enumerate(blocks):
                 if block < self.config.blocks - 1:
                     run_block_(ops, x, weights, spans, rope, partial(store_and_attend, block))
                 else:  # nothing reads the prefix's output, so the last block stops at its keys and values
                     _, k, v = project_heads(ops, x, weights, spans, rope).as_floats_(ops)
-                    keep(block, store_run(ops, attending, k, v))
+                    keep(block, stored_keys(ops, attending, k, v))
                 after_block(x)
 
     def _step(
@@ -131,11 +133,11 @@ class Denoiser:
         ops: Operations,
         after_block: AfterBlock,
     ) -> Tensor:
-        ends: Ends = self.weights.fetch(0)
-        with self.weights.in_turn(1) as blocks, prefix.runs.in_turn() as runs:
-            x, (modulation, final_scale) = ends.embed_image(latent), ends.modulate(ends.embed_time(sigma))
+        outer: OuterLayers = self.weights.fetch(0)
+        with self.weights.in_order(1) as blocks, prefix.key_segments.in_order() as key_segments:
+            x, (modulation, final_scale) = outer.embed_image(latent), outer.modulate(outer.embed_time(sigma))
             for block, weights in enumerate(blocks):
-                attend = partial(attend_from_target, ops, attending, next(runs, None), block)
+                attend = partial(attend_from_target, ops, attending, next(key_segments, None), block)
                 run_block_(ops, x, weights, [(slice(None), modulation)], prefix.target_rope, attend)
                 after_block(x)
-        return ends.velocity(x, final_scale, prefix.target)
+        return outer.velocity(x, final_scale, prefix.target)

@@ -33,14 +33,14 @@ class Prompt:
         return int(self.mask.sum()) + sum(reference.shape[1:].numel() for reference in self.references)
 
     def content(self) -> tuple[object, Tensor]:
-        """What tells its prefix from any other: an outline, and a copy of its tensors' bytes, on their device.
+        """What tells its prefix from any other: a signature, and a copy of its tensors' bytes, on their device.
 
         Of the target's size only the parity counts, and only for references.
         """
         tensors, parity = (self.context, *self.references), [side % 2 for side in self.target if self.references]
-        outline = self.slots, parity, self.mask.numpy().tobytes(), [(x.shape, x.dtype) for x in tensors]
+        signature = self.slots, parity, self.mask.numpy().tobytes(), [(x.shape, x.dtype) for x in tensors]
         flat = [x.detach().to(self.context.device).reshape(-1).contiguous() for x in tensors]
-        return outline, torch.cat([x.view(torch.uint8) for x in flat if len(x)] or [self.mask[:0].byte()])
+        return signature, torch.cat([x.view(torch.uint8) for x in flat if len(x)] or [self.mask[:0].byte()])
 
     def lay_out(self) -> tuple[list[Segment], Tensor]:
         sizes = [(reference.shape[1], reference.shape[2]) for reference in self.references]

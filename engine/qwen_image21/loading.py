@@ -15,8 +15,8 @@ from ..files.model_files import ModelFiles, find_files, typed_path
 from ..hub.pins import check_pin, parse_pin
 from ..log import logger
 from ..memory.ram import Ram
-from ..memory.weights import Residency
-from ..selection import parse_choices, proven_path
+from ..memory.weights import OffloadedWeights
+from ..selection import checked_selection, parse_choices
 from .config import check_quantizable, file_notices, files_precision, read_config
 from .denoiser import Denoiser
 from .memory import SLACK
@@ -79,12 +79,16 @@ def open_denoiser(
         if choices.precision != "exact":
             check_quantizable(checkpoint, config)
         ops = ops or operations_for(device)
-        path = proven_path(choices, files_precision(checkpoint, config), ops, device, dtype, config.uses, has_rope=True)
-        for notice in [*path.notices, *file_notices(checkpoint, config, path.precision)]:
+        selection = checked_selection(
+            choices, files_precision(checkpoint, config), ops, device, dtype, config.uses, has_rope=True
+        )
+        for notice in [*selection.notices, *file_notices(checkpoint, config, selection.precision)]:
             warn(notice)
     warn_of_slow_operations(device, warn)
-    weights = Residency(WeightSource(files, config, path.precision, dtype, ops.tuning), device, ram or Ram())
-    return Denoiser(config, weights, path.applied_to(ops), path, dtype)
+    weights = OffloadedWeights(
+        WeightSource(files, config, selection.precision, dtype, ops.tuning), device, ram or Ram()
+    )
+    return Denoiser(config, weights, selection.applied_to(ops), selection, dtype)
 
 
 def load_denoiser(path: Path, *args: Any, sha256: str | None = None, **kwargs: Any) -> Denoiser:

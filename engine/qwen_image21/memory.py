@@ -7,28 +7,28 @@ import torch
 from ...kernels.attention.workspace import key_regions, size_of
 from ...kernels.gpu import Tuning
 from ..formats import FORMAT_OF_PRECISION
-from .block import PANEL_ROWS
+from .block import CHUNK_ROWS
 from .config import HEAD_DIM, Config
 
 SLACK = 384 << 20  # bytes, for libraries' workspaces and for free memory that lies in pieces
 
 
 def part_of(layer: str) -> int:
-    """The weights come in parts: the ends, then each block."""
+    """The weights come in parts: the outer layers, then each block."""
     return 1 + int(layer.split(".")[1]) if layer.startswith("transformer_blocks.") else 0
 
 
 def part_sizes(config: Config, precision: str, dtype: torch.dtype, tuning: Tuning) -> list[int]:
-    ends = sum(math.prod(shape) for layer, shape in config.layer_shapes().items() if not part_of(layer))
+    outer = sum(math.prod(shape) for layer, shape in config.layer_shapes().items() if not part_of(layer))
     width, hidden = config.width, config.hidden
     linears = sum(
         n * k * dtype.itemsize if precision == "exact" else FORMAT_OF_PRECISION[precision].arranged_bytes(n, k, tuning)
         for n, k in [(3 * width, width), (width, width), (2 * hidden, width), (width, hidden)]
     )
-    return [ends * dtype.itemsize, *[linears + 2 * HEAD_DIM * dtype.itemsize] * config.blocks]
+    return [outer * dtype.itemsize, *[linears + 2 * HEAD_DIM * dtype.itemsize] * config.blocks]
 
 
-def run_sizes(config: Config, tokens: int, attention: str, dtype: torch.dtype) -> list[int]:
+def key_segment_sizes(config: Config, tokens: int, attention: str, dtype: torch.dtype) -> list[int]:
     """Of one prompt's stored keys and values, block by block."""
     if not tokens:
         return []
@@ -41,10 +41,10 @@ def activation_bytes(
     config: Config, tokens: int, precision: str, fused: bool, attention: str, dtype: torch.dtype
 ) -> int:
     """An upper estimate for a step or a prefill, whichever has more `tokens`, on the kernels or on their twins."""
-    panel = min(tokens, PANEL_ROWS) * config.hidden
+    chunk = min(tokens, CHUNK_ROWS) * config.hidden
     expanded = 2 * config.hidden * config.width * precision.startswith("int4")  # the largest weight, as INT8
     if not fused:
-        return (8 * tokens * config.width + 4 * panel) * 4 + 20 * expanded
+        return (8 * tokens * config.width + 4 * chunk) * 4 + 20 * expanded
     attending = (8 if attention == "8bit" else 11) * tokens * config.width  # exact attention joins prefix and target
-    mlp = 2 * tokens * config.width + {"exact": 5, "int4-a4": 3}.get(precision, 2) * panel
+    mlp = 2 * tokens * config.width + {"exact": 5, "int4-a4": 3}.get(precision, 2) * chunk
     return max(attending, mlp) * dtype.itemsize + expanded

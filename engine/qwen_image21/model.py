@@ -21,7 +21,7 @@ def _carry_on() -> None:
 
 def _needs_of(rows: Sequence[RowPrefix]) -> tuple[int, int]:
     """A step's tokens, and the bytes of its prefixes' slots."""
-    return math.prod(rows[0].target), max(row.runs.slot_bytes for row in rows)
+    return math.prod(rows[0].target), max(row.key_segments.slot_bytes for row in rows)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -36,7 +36,7 @@ class Model:
     """Each batch row runs alone, so its result does not depend on what it was batched with."""
 
     def __init__(self, denoiser: Denoiser) -> None:
-        self._denoiser, self._attending = denoiser, Attending(denoiser.path.attention)
+        self._denoiser, self._attending = denoiser, Attending(denoiser.selection.attention)
         self._planned_for: object = None
         self._told: set[str] = set()
 
@@ -83,7 +83,9 @@ class Model:
 
         rows = [cache.prefix_for(prompt, self._attending, room, _carry_on) for prompt in prompts]
         self._planned_for = _needs_of(rows)
-        for notice in (notice for shelf in (weights, *(row.runs for row in rows)) for notice in shelf.notices()):
+        for notice in (
+            notice for blocks in (weights, *(row.key_segments for row in rows)) for notice in blocks.notices()
+        ):
             if notice not in self._told:
                 self._told.add(notice)
                 logger.warning(notice)

@@ -28,7 +28,7 @@ LAYER_OF_FIELD = {
 
 
 @dataclass(frozen=True)
-class Ends(Tensors):
+class OuterLayers(Tensors):
     text_norm: Tensor
     text_in: Tensor
     text_out: Tensor

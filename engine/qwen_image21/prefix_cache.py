@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..memory.offloading import Shelf
+from ..memory.offloading import OffloadedBlocks
 from .attention import Attending
 from .denoiser import Denoiser, OnBlock, RowPrefix
 from .inputs import Prompt
@@ -20,9 +20,9 @@ Room = Callable[[], float]  # how many more bytes of VRAM the cache may take now
 
 @dataclass(eq=False)
 class Entry:
-    outline: object  # of its prompt, and of the attention that made it
+    signature: object  # of its prompt, and of the attention that made it
     content: bytes
-    runs: Shelf
+    key_segments: OffloadedBlocks
     lasting: bool
     last_step: int
     # Only while a job uses it:
@@ -31,7 +31,7 @@ class Entry:
 
     @property
     def nbytes(self) -> int:
-        return self.runs.nbytes + len(self.content)
+        return self.key_segments.nbytes + len(self.content)
 
 
 def _in_ram(content: Tensor) -> bytes:
@@ -52,7 +52,7 @@ class PrefixCache:
 
     @property
     def resident_bytes(self) -> int:
-        return sum(entry.runs.resident_bytes for entry in self._entries)
+        return sum(entry.key_segments.resident_bytes for entry in self._entries)
 
     def _weights(self) -> object:
         return self._denoiser.weights.version, self._denoiser.device
@@ -64,8 +64,8 @@ class PrefixCache:
     def find(self, prompt: Prompt, attending: Attending) -> Entry | None:
         """Even within a job the content is compared, since a wrapper may change it from step to step."""
         self.drop_stale()
-        outline, content = prompt.content()
-        entries = [entry for entry in reversed(self._entries) if entry.outline == (outline, attending.identity)]
+        signature, content = prompt.content()
+        entries = [entry for entry in reversed(self._entries) if entry.signature == (signature, attending.identity)]
         for entry in entries:
             if entry.content_on_device is not None and torch.equal(entry.content_on_device.to(content), content):
                 return entry
@@ -73,12 +73,14 @@ class PrefixCache:
         return next((entry for entry in entries if entry.content == in_ram), None)
 
     def prefill(self, prompt: Prompt, attending: Attending, room: Room, on_block: OnBlock) -> Entry:
-        runs = self._denoiser.empty_prefix(prompt, attending.kind)
-        outline, content = prompt.content()
-        entry = Entry((outline, attending.identity), _in_ram(content), runs, attending.owner is None, self._step)
+        key_segments = self._denoiser.empty_prefix(prompt, attending.kind)
+        signature, content = prompt.content()
+        entry = Entry(
+            (signature, attending.identity), _in_ram(content), key_segments, attending.owner is None, self._step
+        )
         self._trim(self.budget - entry.nbytes, MOST_ENTRIES - 1)
         self._place(entry, room)
-        self._denoiser.prefill(prompt, attending, runs, on_block)
+        self._denoiser.prefill(prompt, attending, key_segments, on_block)
         self._entries.append(entry)  # only now, so that a fault leaves no part of it
         self.prefills += 1
         entry.content_on_device = content
@@ -94,7 +96,7 @@ class PrefixCache:
             entry.content_on_device = prompt.content()[1]
         if prompt.target not in entry.ropes:
             entry.ropes[prompt.target] = self._denoiser.target_rope(prompt)
-        return RowPrefix(entry.runs, prompt.target, entry.ropes[prompt.target])
+        return RowPrefix(entry.key_segments, prompt.target, entry.ropes[prompt.target])
 
     def prefix_for(self, prompt: Prompt, attending: Attending, room: Room, on_block: OnBlock) -> RowPrefix:
         return self.use(self.find(prompt, attending) or self.prefill(prompt, attending, room, on_block), prompt, room)
@@ -102,11 +104,13 @@ class PrefixCache:
     def _place(self, entry: Entry, room: Room) -> None:
         """It comes before all others, but leaves the slots that those in use will stream through."""
         budget, others = self.resident_bytes + room(), [other for other in self._entries if other is not entry]
-        if budget < sum(other.runs.nbytes for other in [entry, *others] if self._is_in_use(other)):
-            budget -= max((other.runs.slots_if_streamed for other in others if self._is_in_use(other)), default=0)
-        self._shrink(others, budget - entry.runs.nbytes)
-        entry.runs.fit(budget)
-        entry.runs.review_ram()
+        if budget < sum(other.key_segments.nbytes for other in [entry, *others] if self._is_in_use(other)):
+            budget -= max(
+                (other.key_segments.slots_if_streamed for other in others if self._is_in_use(other)), default=0
+            )
+        self._shrink(others, budget - entry.key_segments.nbytes)
+        entry.key_segments.fit(budget)
+        entry.key_segments.review_ram()
 
     def fit(self, budget: float) -> None:
         """Moves to RAM what `budget` bytes of VRAM cannot hold, the least recently used first."""
@@ -118,9 +122,9 @@ class PrefixCache:
     @staticmethod
     def _shrink(entries: list[Entry], budget: float) -> None:
         for entry in reversed(entries):
-            if entry.runs.resident_bytes > budget:
-                entry.runs.fit(budget)
-            budget -= entry.runs.resident_bytes
+            if entry.key_segments.resident_bytes > budget:
+                entry.key_segments.fit(budget)
+            budget -= entry.key_segments.resident_bytes
 
     def _is_in_use(self, entry: Entry) -> bool:
         return entry.last_step >= self._step - 1

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...kernels.gpu import running_on
 from ..non_finite import all_finite
-from .attention import Attending, attend_from_target, attend_within_prefix, store_run
+from .attention import Attending, attend_from_target, attend_within_prefix, stored_keys
 from .block import BlockWeights, run_block_
 from .denoiser import Denoiser, OnBlock
 from .inputs import Prompt
 from .layout import rope_table
-from .outer_layers import Ends
+from .outer_layers import OuterLayers
 from .projections import Projections
 
 Block = Callable[[Tensor, Tensor], Tensor]  # x [B, N, width], which it may overwrite, and rope [B or 1, N, D / 2, 2]
@@ -35,10 +35,10 @@ class WholeSequence:
         self._segments, self._target_positions = prompts[0].lay_out()
         self.prefix_length = prompts[0].tokens
         with running_on(denoiser.device):
-            self._ends: Ends = denoiser.weights.fetch(0)
+            self._outer: OuterLayers = denoiser.weights.fetch(0)
             # The last is the prefix's.
-            self.times = [self._ends.embed_time(sigma) for sigma in [*sigmas, torch.zeros(())]]
-            self.modulations, self._final_scales = zip(*map(self._ends.modulate, self.times), strict=True)
+            self.times = [self._outer.embed_time(sigma) for sigma in [*sigmas, torch.zeros(())]]
+            self.modulations, self._final_scales = zip(*map(self._outer.modulate, self.times), strict=True)
 
     def after_input(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:
         return x, rope
@@ -50,9 +50,9 @@ class WholeSequence:
         """For one batch row."""
         ops, attending = self._denoiser.ops, self._attending_of(row)
         prefix = projections.of_rows(slice(self.prefix_length)).as_floats_(ops)
-        run = store_run(ops, attending, *prefix[1:]) if self.prefix_length else None
-        attended = attend_from_target(ops, attending, run, block, projections.of_rows(slice(self.prefix_length, None)))
-        del run
+        keys = stored_keys(ops, attending, *prefix[1:]) if self.prefix_length else None
+        attended = attend_from_target(ops, attending, keys, block, projections.of_rows(slice(self.prefix_length, None)))
+        del keys
         return torch.cat([attend_within_prefix(ops, attending, self._segments, block, *prefix), attended])
 
     def _block(self, index: int, weights: BlockWeights, x: Tensor, rope: Tensor) -> Tensor:
@@ -64,12 +64,12 @@ class WholeSequence:
         return x
 
     def _embed(self, prompt: Prompt, latent: Tensor) -> Tensor:
-        return torch.cat([*self._ends.embed_prefix(prompt, self._segments), self._ends.embed_image(latent)])
+        return torch.cat([*self._outer.embed_prefix(prompt, self._segments), self._outer.embed_image(latent)])
 
     def velocity(self, latents: Tensor, on_block: OnBlock) -> Tensor:
         """latents [B, channels, h, w] -> their velocities."""
         device, target = self._denoiser.device, self._prompts[0].target
-        with running_on(device), self._denoiser.weights.in_turn(1) as blocks:
+        with running_on(device), self._denoiser.weights.in_order(1) as blocks:
             positions = [segment.positions for segment in self._segments] + [self._target_positions]
             x, rope = self.after_input(
                 torch.stack(list(map(self._embed, self._prompts, latents))),
@@ -79,7 +79,7 @@ class WholeSequence:
                 x = self.around_block(index, partial(self._block, index, weights), x, rope)
                 on_block()
             rows = zip(x[:, self.prefix_length :].to(self._denoiser.dtype), self._final_scales, strict=False)
-            velocity = torch.stack([self._ends.velocity(stream, scale, target) for stream, scale in rows])
+            velocity = torch.stack([self._outer.velocity(stream, scale, target) for stream, scale in rows])
         if not all_finite(velocity):
             raise FloatingPointError(
                 "a step gave NaN or infinity. It ran under model patches or with the prefix cache off: "

@@ -1,4 +1,4 @@
-"""From a checkpoint to the parts that the model runs on: the ends, then each block."""
+"""From a checkpoint to the parts that the model runs on: the outer layers, then each block."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,7 +19,7 @@ from ..formats.linear import Linear
 from . import memory
 from .block import BlockWeights
 from .config import Config
-from .outer_layers import LAYER_OF_FIELD, Ends
+from .outer_layers import LAYER_OF_FIELD, OuterLayers
 
 
 class Reader(Protocol):
@@ -30,9 +30,9 @@ class Reader(Protocol):
 
 def read_part(
     reader: Reader, part: int, config: Config, precision: str, dtype: torch.dtype, ops: Operations
-) -> Ends | BlockWeights:
+) -> OuterLayers | BlockWeights:
     if not part:
-        return Ends(**{field: reader.floats(layer, dtype) for field, layer in LAYER_OF_FIELD.items()})
+        return OuterLayers(**{field: reader.floats(layer, dtype) for field, layer in LAYER_OF_FIELD.items()})
     block = f"transformer_blocks.{part - 1}"
 
     def linear(epilogue: Epilogue, *names: str) -> Linear:
@@ -72,7 +72,7 @@ class WeightSource:
 
     def build(
         self, parts: Sequence[int], edits: Mapping[str, Edit], ops: Operations, device: torch.device
-    ) -> Iterator[tuple[int, Ends | BlockWeights]]:
+    ) -> Iterator[tuple[int, OuterLayers | BlockWeights]]:
         self._require_unchanged()
         with open_checkpoint(self._files) as checkpoint:
             reader = LayerReader(checkpoint, self._config.sources(), edits, device)

@@ -20,15 +20,15 @@ def convrot(x: Tensor, group: int = GROUP) -> Tensor:
 
     By sums in a fixed order: a matrix product's bits would depend on the processor, its threads and TF32.
     """
-    y = x.reshape(-1, group).T.clone(memory_format=torch.contiguous_format)  # transposed, so that every run is long
-    run = x.numel() // group
+    y = x.reshape(-1, group).T.clone(memory_format=torch.contiguous_format)  # transposed, so that every slice is long
+    stride = x.numel() // group
     spare = torch.empty_like(y)
-    while run < y.numel():
-        (a, b, c, d), out = y.view(-1, 4, run).unbind(1), spare.view(-1, 4, run).unbind(1)
+    while stride < y.numel():
+        (a, b, c, d), out = y.view(-1, 4, stride).unbind(1), spare.view(-1, 4, stride).unbind(1)
         for first, second, plus, minus in ((a + b, c - d, *out[:2]), (c + d, a - b, *out[2:])):
             torch.add(first, second, out=plus)
             torch.sub(first, second, out=minus)
-        y, spare, run = spare, y, 4 * run
+        y, spare, stride = spare, y, 4 * stride
     return y.mul_(group**-0.5).T.contiguous().view(x.shape)
 
 

@@ -39,7 +39,7 @@ def _aligned(nbytes: int) -> int:
     return nbytes + -nbytes % 256
 
 
-def outline_of(record: Same) -> Same:
+def placeholder_of(record: Same) -> Same:
     """Its shapes and dtypes, without data."""
     return record.map(lambda tensor: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
 
@@ -48,11 +48,11 @@ def packed_bytes(record: Tensors) -> int:
     return sum(_aligned(tensor.nbytes) for tensor in record)
 
 
-def unpacked(outline: Same, buffer: Tensor) -> Same:
+def unpacked(placeholder: Same, buffer: Tensor) -> Same:
     """A record of views into uint8 `buffer`, which one copy can move."""
-    sizes = [_aligned(tensor.nbytes) for tensor in outline]
+    sizes = [_aligned(tensor.nbytes) for tensor in placeholder]
     pieces = iter(buffer[: sum(sizes)].split(sizes))
-    return outline.map(lambda tensor: next(pieces)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
+    return placeholder.map(lambda tensor: next(pieces)[: tensor.nbytes].view(tensor.dtype).view(tensor.shape))
 
 
 def pack_into(buffer: Tensor, record: Tensors) -> None:

@@ -8,7 +8,7 @@ from ..common.hadamard import GROUP
 from ..common.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP
 from ..common.triton_primitives import rounded
 
-THREADS, TURNS = tl.constexpr(128), tl.constexpr(4)
+THREADS, ITERATIONS = tl.constexpr(128), tl.constexpr(4)
 TILE = tl.constexpr(INT4_GROUP)  # rows, columns and rank at a time
 
 
@@ -35,14 +35,14 @@ def expand_int4_kernel(
 ) -> None:
     """A thread takes a group of 16 as whole words, so nothing passes between threads. `sharing` groups have one
     codebook."""
-    first = tl.program_id(0).to(tl.int64) * (THREADS * TURNS)
+    first = tl.program_id(0).to(tl.int64) * (THREADS * ITERATIONS)
     codebooks_ptr += first // sharing * 16
     loaded = ()  # type: tuple
-    for turn in tl.static_range(TURNS):
-        group = first + turn * THREADS + tl.arange(0, THREADS)
+    for iteration in tl.static_range(ITERATIONS):
+        group = first + iteration * THREADS + tl.arange(0, THREADS)
         loaded += ((group, tl.load(packed_ptr + group), _fp8_of_byte(tl.load(steps_ptr + group))),)
-    for turn in tl.static_range(TURNS):
-        group, nibbles, step = loaded[turn]
+    for iteration in tl.static_range(ITERATIONS):
+        group, nibbles, step = loaded[iteration]
         words = ()  # type: tuple
         for i in tl.static_range(4):
             words += (_four_codes((nibbles >> 16 * i).to(tl.int32), step, codebooks_ptr),)
@@ -86,10 +86,12 @@ def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:
     out = _new_codes(packed, steps, codebooks)
     groups = out.numel() // CODEBOOK_GROUP
     if len(packed) % (len(codebooks) * CODEBOOK_ROWS):
-        raise ValueError(f"{len(codebooks)} codebooks cannot each have whole runs of {CODEBOOK_ROWS} of {len(packed)}")
+        raise ValueError(
+            f"{len(codebooks)} codebooks cannot each have whole groups of {CODEBOOK_ROWS} of {len(packed)}"
+        )
     triton_launcher.launch(
         expand_int4_kernel,
-        (groups // (THREADS.value * TURNS.value),),
+        (groups // (THREADS.value * ITERATIONS.value),),
         packed.view(torch.int64),
         steps,
         codebooks,

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..common.cuda_launcher import aligned
 
 # A SwiGLU weight alternates this many gate rows with as many up rows, so one thread holds both halves of a product.
-SWIGLU_RUN = 64
+SWIGLU_GROUP = 64
 
 
 class Epilogue(IntEnum):
@@ -20,7 +20,9 @@ class Epilogue(IntEnum):
 
 def in_epilogue_order(rows: Tensor, epilogue: Epilogue) -> Tensor:
     """Anything [N, ...] that goes with a weight's rows, which for SwiGLU come gate rows first."""
-    return rows.unflatten(0, (2, -1, SWIGLU_RUN)).transpose(0, 1).flatten(0, 2) if epilogue is Epilogue.SWIGLU else rows
+    return (
+        rows.unflatten(0, (2, -1, SWIGLU_GROUP)).transpose(0, 1).flatten(0, 2) if epilogue is Epilogue.SWIGLU else rows
+    )
 
 
 def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: int) -> tuple[int, int, int]:

@@ -34,16 +34,16 @@ def block_scaled_gemm_kernel(
     EPILOGUE: tl.constexpr,
 ) -> None:
     m, n = tile_corner(tl.program_id(0), M, N, TILE, TILE)
-    within, turns = tl.arange(0, TILE), K // TILE
+    within, iterations = tl.arange(0, TILE), K // TILE
     a_at, b_at = tl.minimum(within, M - 1 - m)[:, None] * K + within[None, :], within[None, :] * K + within[:, None]
     a_ptr += m.to(tl.int64) * K
     b_ptr += n.to(tl.int64) * K
-    a_swizzled_ptr += (m // TILE).to(tl.int64) * turns * 512
-    b_swizzled_ptr += (n // TILE).to(tl.int64) * turns * 512
+    a_swizzled_ptr += (m // TILE).to(tl.int64) * iterations * 512
+    b_swizzled_ptr += (n // TILE).to(tl.int64) * iterations * 512
     acc = tl.zeros((TILE, TILE), tl.float32)
-    for turn in range(turns):
-        a, a_scales = tl.load(a_ptr + turn * TILE + a_at), _load_scales(a_swizzled_ptr + turn * 512)
-        b, b_scales = tl.load(b_ptr + turn * TILE + b_at), _load_scales(b_swizzled_ptr + turn * 512)
+    for iteration in range(iterations):
+        a, a_scales = tl.load(a_ptr + iteration * TILE + a_at), _load_scales(a_swizzled_ptr + iteration * 512)
+        b, b_scales = tl.load(b_ptr + iteration * TILE + b_at), _load_scales(b_swizzled_ptr + iteration * 512)
         acc = tl.dot_scaled(a, a_scales, "e4m3", b, b_scales, "e4m3", acc)
     y, column = finish(acc, tl.full((TILE,), 1.0, tl.float32), None, vector_ptr, n, N, EPILOGUE, False)
     store_tile(out_ptr, out_stride, y, m, column, M, N, EPILOGUE)

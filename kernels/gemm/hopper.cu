@@ -15,17 +15,17 @@ constexpr int BOX_BYTES = 16 * 128, BOX_PAIRS = 128 / sizeof(OUT);  // a warp st
 
 typedef int Sums[BN / 8][4];  // of each 8 columns a thread holds 2, in two rows that are 8 apart
 
-// Shared memory: the stages, two boxes for each warp, and two barriers for each stage. Each side counts its own turns.
+// Shared memory: the stages, two boxes for each warp, and two barriers for each stage. Each side counts iterations.
 struct Shared {
     u32 start;
 
-    DEVICE u32 a(u32 turn) const { return start + turn % STAGES * STAGE_BYTES; }
-    DEVICE u32 b(u32 turn) const { return a(turn) + BM * BK; }
+    DEVICE u32 a(u32 iter) const { return start + iter % STAGES * STAGE_BYTES; }
+    DEVICE u32 b(u32 iter) const { return a(iter) + BM * BK; }
     DEVICE u32 box(int index) const { return start + STAGES * STAGE_BYTES + index * BOX_BYTES; }
-    DEVICE u32 full(u32 turn) const { return box(2 * WORKER_WARPS) + turn % STAGES * 16; }
-    DEVICE u32 empty(u32 turn) const { return full(turn) + 8; }
-    DEVICE void await_full(u32 turn) const { await_phase(full(turn), turn / STAGES & 1); }
-    DEVICE void await_empty(u32 turn) const { await_phase(empty(turn), ~(turn / STAGES) & 1); }
+    DEVICE u32 full(u32 iter) const { return box(2 * WORKER_WARPS) + iter % STAGES * 16; }
+    DEVICE u32 empty(u32 iter) const { return full(iter) + 8; }
+    DEVICE void await_full(u32 iter) const { await_phase(full(iter), iter / STAGES & 1); }
+    DEVICE void await_empty(u32 iter) const { await_phase(empty(iter), ~(iter / STAGES) & 1); }
 };
 
 // Calls `visit(m, n)` with the corner of each tile of this block. One may lie wholly below the last row.
@@ -123,35 +123,35 @@ extern "C" __global__ void __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 
     }
     await_cluster();
 
-    u32 turn = 0;
+    u32 iter = 0;
     if (warp >= WORKER_WARPS) {
         give_registers();
         if (threadIdx.x != 32 * WORKER_WARPS) return;
         const int half = blockIdx.x % CLUSTER * BN / 2;
         for_each_tile(M, N, [&](int m, int n) {
-            NOT_UNROLLED for (int k = 0; k < K; k += BK, turn++) {
-                shared.await_empty(turn);
-                expect_bytes(shared.full(turn), STAGE_BYTES);
-                load_box(shared.a(turn), a, m, k, shared.full(turn));
-                load_box_for_both_blocks(shared.b(turn) + half * BK, b, n + half, k, shared.full(turn));
+            NOT_UNROLLED for (int k = 0; k < K; k += BK, iter++) {
+                shared.await_empty(iter);
+                expect_bytes(shared.full(iter), STAGE_BYTES);
+                load_box(shared.a(iter), a, m, k, shared.full(iter));
+                load_box_for_both_blocks(shared.b(iter) + half * BK, b, n + half, k, shared.full(iter));
             }
         });
         // The other block's last arrivals need this one's barriers to be there.
-        for (int stage = 0; stage < STAGES; stage++) shared.await_empty(turn++);
+        for (int stage = 0; stage < STAGES; stage++) shared.await_empty(iter++);
     } else {
         take_registers();
         Sums sums = {};  // never read, but without the zeros NVRTC 12.8 waits after every product
         for_each_tile(M, N, [&](int m, int n) {
             Factors factors(a_scale, b_scale, vector, m + 16 * warp, n, M, N);
-            NOT_UNROLLED for (int k = 0; k < K; k += BK, turn++) {
-                shared.await_full(turn);
-                const u64 of_a = swizzled_operand(shared.a(turn) + warp / 4 * 64 * BK);
+            NOT_UNROLLED for (int k = 0; k < K; k += BK, iter++) {
+                shared.await_full(iter);
+                const u64 of_a = swizzled_operand(shared.a(iter) + warp / 4 * 64 * BK);
                 begin_products();
                 UNROLLED for (int step = 0; step < BK / 32; step++)
-                    multiply_int8(sums, of_a + 2 * step, swizzled_operand(shared.b(turn)) + 2 * step, k > 0 | step);
+                    multiply_int8(sums, of_a + 2 * step, swizzled_operand(shared.b(iter)) + 2 * step, k > 0 | step);
                 commit_products();
                 await_products(sums);
-                if (threadIdx.x % 32 < CLUSTER) arrive_in_block(shared.empty(turn), threadIdx.x % 32);
+                if (threadIdx.x % 32 < CLUSTER) arrive_in_block(shared.empty(iter), threadIdx.x % 32);
             }
             store(out, m + 16 * warp, n, sums, factors, shared.box(2 * warp));
         });

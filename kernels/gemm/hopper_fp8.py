@@ -27,7 +27,7 @@ def descriptor_gemm_kernel(
     EPILOGUE: tl.constexpr,
     RAGGED_N: tl.constexpr,
     PROGRAMS: tl.constexpr,
-    TURNS_A_SUM: tl.constexpr,
+    ITERATIONS_A_SUM: tl.constexpr,
 ) -> None:
     """Persistent: the next tile's loads run under this tile's epilogue. The copy engine clips ragged edges."""
     BM: tl.constexpr = a.block_shape[0]
@@ -39,9 +39,9 @@ def descriptor_gemm_kernel(
         total = tl.zeros((BM, BN), tl.float32 if BN == SLICE else tl.bfloat16)  # as the registers allow
         for k in range(tl.cdiv(K, BK)):
             acc = tl.dot(a.load([m, k * BK]), b.load([n, k * BK]).T, acc)
-            if TURNS_A_SUM and k % TURNS_A_SUM == TURNS_A_SUM - 1:
+            if ITERATIONS_A_SUM and k % ITERATIONS_A_SUM == ITERATIONS_A_SUM - 1:
                 total, acc = (acc + total).to(total.dtype), tl.zeros_like(acc)
-        if TURNS_A_SUM:
+        if ITERATIONS_A_SUM:
             acc += total
         rows = m + tl.arange(0, BM)
         a_scale = tl.load(a_scale_ptr + rows, rows < M, 0.0)
@@ -83,7 +83,7 @@ def fp8_gemm(
         EPILOGUE=int(epilogue),
         RAGGED_N=n % tile.columns > 0,
         PROGRAMS=programs,
-        TURNS_A_SUM=tile.turns_a_sum,
+        ITERATIONS_A_SUM=tile.iterations_a_sum,
         num_warps=tile.warps,
         num_stages=tile.stages - (out.itemsize == 4),  # an fp32 slice takes one stage's shared memory
     )

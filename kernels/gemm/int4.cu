@@ -1,9 +1,9 @@
 // INT4 x INT4 with a scale for each 64 codes, plus a low-rank bf16 branch. `twin.int4_gemm` says what it computes.
 // `int4.py` defines OUT (the output's type) and STAGES.
 //
-// A block of 8 warps makes 128 x 128 outputs. Each turn brings 128 bytes of every row to shared memory: 256 codes,
-// or, in the last turns, 64 of the branch's values. Both tensor-core instructions take 32 bytes of a row, laid out
-// alike, so both kinds of turn share one pipeline.
+// A block of 8 warps makes 128 x 128 outputs. An iteration brings 128 bytes of every row to shared memory: 256 codes,
+// or, in the last iterations, 64 of the branch's values. Both tensor-core instructions take 32 bytes of a row, laid out
+// alike, so both kinds of iteration share one pipeline.
 
 #include "tiles.cuh"
 
@@ -15,17 +15,17 @@ struct Stage {
     signed char b_multiples[TILE][GROUPS];
 };
 
-// One turn's bytes of the rows from `first` on. Rows past `last` repeat it, which keeps branches out of the loop.
-__device__ void copy_tile(uint4 (&tile)[TILE][8], const char* rows, int row_bytes, int first, int last, int turn) {
+// One iteration's bytes of the rows from `first` on. Rows past `last` repeat it, which keeps branches out of the loop.
+__device__ void copy_tile(uint4 (&tile)[TILE][8], const char* rows, int row_bytes, int first, int last, int iteration) {
 #pragma unroll
     for (int pass = 0; pass < TILE * 8 / THREADS; pass++) {
         const int row = pass * (THREADS / 8) + threadIdx.x / 8, chunk = threadIdx.x % 8;
-        const char* from = rows + (long long)min(first + row, last) * row_bytes + turn * ROW_BYTES + chunk * 16;
+        const char* from = rows + (long long)min(first + row, last) * row_bytes + iteration * ROW_BYTES + chunk * 16;
         copy_16_async(shared_address(&tile[row][chunk ^ row % 8]), from);
     }
 }
 
-// 16 rows of 32 bytes: a's operand, or the operands {0, 2} and {1, 3} for b's two runs of 8 rows.
+// 16 rows of 32 bytes: a's operand, or the operands {0, 2} and {1, 3} for b's two groups of 8 rows.
 __device__ void load_operand(unsigned (&words)[4], const uint4 (&tile)[TILE][8], int first, int group) {
     const int lane = threadIdx.x % 32, row = first + lane % 16, chunk = 2 * group + lane / 16;
     load_matrices(words, shared_address(&tile[row][chunk ^ row % 8]));
@@ -43,7 +43,7 @@ __device__ int row_of(int i, int half) { return warp_row(i) + half * 8 + threadI
 __device__ int column_of(int j) { return warp_column(j) + threadIdx.x % 4 * 2; }
 
 template <bool BRANCH>
-__device__ void add_turn(Sums& sums, const Stage& stage) {
+__device__ void add_iteration(Sums& sums, const Stage& stage) {
 #pragma unroll 2  // more would spill
     for (int group = 0; group < GROUPS; group++) {
         unsigned a[4][4], b[2][4];
@@ -100,39 +100,39 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int4_gemm_kernel(
     Stage* stages = (Stage*)shared_memory;
     const Tile tile = tile_at(blockIdx.x, (M + TILE - 1) / TILE, N / TILE);
     const int m = tile.row * TILE, n = tile.column * TILE;
-    const int int4_turns = K / (2 * ROW_BYTES), turns = int4_turns + 2 * rank / ROW_BYTES;
+    const int int4_iterations = K / (2 * ROW_BYTES), iterations = int4_iterations + 2 * rank / ROW_BYTES;
 
-    auto start_copies = [&](int turn) {
-        Stage& stage = stages[turn % STAGES];
+    auto start_copies = [&](int iteration) {
+        Stage& stage = stages[iteration % STAGES];
         const int row = threadIdx.x % TILE;
-        if (turn < int4_turns) {
-            copy_tile(stage.a, a, K / 2, m, M - 1, turn);
-            copy_tile(stage.b, b, K / 2, n, N - 1, turn);
-            auto scales_at = [&](int of_row) { return ((long long)of_row * int4_turns + turn) * GROUPS; };
+        if (iteration < int4_iterations) {
+            copy_tile(stage.a, a, K / 2, m, M - 1, iteration);
+            copy_tile(stage.b, b, K / 2, n, N - 1, iteration);
+            auto scales_at = [&](int of_row) { return ((long long)of_row * int4_iterations + iteration) * GROUPS; };
             if (threadIdx.x < TILE)
                 copy_16_async(shared_address(stage.a_scales[row]), a_scales + scales_at(min(m + row, M - 1)));
             else copy_4_async(shared_address(stage.b_multiples[row]), b_multiples + scales_at(n + row));
-        } else if (turn < turns) {
-            copy_tile(stage.a, projected, 2 * rank, m, M - 1, turn - int4_turns);
-            copy_tile(stage.b, up, 2 * rank, n, N - 1, turn - int4_turns);
+        } else if (iteration < iterations) {
+            copy_tile(stage.a, projected, 2 * rank, m, M - 1, iteration - int4_iterations);
+            copy_tile(stage.b, up, 2 * rank, n, N - 1, iteration - int4_iterations);
         }
         commit_copies();
     };
-    auto arrived = [&](int turn) -> const Stage& {
+    auto arrived = [&](int iteration) -> const Stage& {
         await_copies<STAGES - 2>();
         __syncthreads();  // also: every warp has left the stage that the next copies overwrite
-        start_copies(turn + STAGES - 1);
-        return stages[turn % STAGES];
+        start_copies(iteration + STAGES - 1);
+        return stages[iteration % STAGES];
     };
 
     Sums sums = {};
-    for (int turn = 0; turn < STAGES - 1; turn++) start_copies(turn);
+    for (int iteration = 0; iteration < STAGES - 1; iteration++) start_copies(iteration);
 #pragma unroll 1
-    for (int turn = 0; turn < int4_turns; turn++) add_turn<false>(sums, arrived(turn));
+    for (int i = 0; i < int4_iterations; i++) add_iteration<false>(sums, arrived(i));
 #pragma unroll
     for (int e = 0; e < 64; e++) sums[e / 16][e / 4 % 4][e % 4] *= b_scale[n + column_of(e / 4 % 4) + e % 2];
 #pragma unroll 1
-    for (int turn = int4_turns; turn < turns; turn++) add_turn<true>(sums, arrived(turn));
+    for (int i = int4_iterations; i < iterations; i++) add_iteration<true>(sums, arrived(i));
 
     OUT* corner = out + m * (out_stride / 2) + (epilogue == SWIGLU ? n / 4 : n / 2);
     finish(sums, corner, out_stride / 2, M - m, epilogue, vector + n / 2);

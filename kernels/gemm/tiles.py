@@ -3,12 +3,12 @@
 import triton
 import triton.language as tl
 
-from . import SWIGLU_RUN, Epilogue
+from . import SWIGLU_GROUP, Epilogue
 
 SWIGLU = tl.constexpr(int(Epilogue.SWIGLU))
 ADD_GATED = tl.constexpr(int(Epilogue.ADD_GATED))
 BIASED = tl.constexpr(int(Epilogue.BIASED))
-SLICE = tl.constexpr(2 * SWIGLU_RUN)  # accumulator columns that the epilogue takes at a time
+SLICE = tl.constexpr(2 * SWIGLU_GROUP)  # accumulator columns that the epilogue takes at a time
 BAND = tl.constexpr(16)  # row tiles that walk the weight together, so that it stays in L2
 
 

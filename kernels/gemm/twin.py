@@ -8,24 +8,24 @@ from torch import Tensor
 from ..common.nibbles import unpack_scaled
 from ..fp8.exponents import BLOCK, unswizzle
 from ..fp8.twin import widen
-from . import SWIGLU_RUN, Epilogue
+from . import SWIGLU_GROUP, Epilogue
 
-PANEL = 2048  # weight rows widened to fp32 at a time
+CHUNK = 2048  # weight rows widened to fp32 at a time
 
 
 def _finish(product: Callable[[slice], Tensor], n: int, out: Tensor, epilogue: Epilogue, vector: Tensor | None) -> None:
     """`product` gives the columns of y for some of the weight's `n` rows."""
-    for start in range(0, n, PANEL):
-        y = product(panel := slice(start, min(start + PANEL, n)))
+    for start in range(0, n, CHUNK):
+        y = product(chunk := slice(start, min(start + CHUNK, n)))
         if epilogue is Epilogue.SWIGLU:
-            gates, ups = y.unflatten(1, (-1, 2, SWIGLU_RUN)).unbind(2)
-            out[:, start // 2 : panel.stop // 2] = (F.silu(gates) * ups).flatten(1)
+            gates, ups = y.unflatten(1, (-1, 2, SWIGLU_GROUP)).unbind(2)
+            out[:, start // 2 : chunk.stop // 2] = (F.silu(gates) * ups).flatten(1)
         elif vector is None:
-            out[:, panel] = y
+            out[:, chunk] = y
         elif epilogue is Epilogue.ADD_GATED:
-            out[:, panel] += (y * vector[panel].float()).to(out.dtype)
+            out[:, chunk] += (y * vector[chunk].float()).to(out.dtype)
         else:
-            out[:, panel] = y + vector[panel].float()
+            out[:, chunk] = y + vector[chunk].float()
 
 
 def row_scaled_gemm(

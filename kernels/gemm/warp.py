@@ -9,7 +9,7 @@ from torch import Tensor
 from ..common import cuda_launcher
 from ..common.cuda_launcher import aligned, require_aligned
 from ..gpu import multiprocessors
-from . import SWIGLU_RUN, Epilogue, checked_scale, checked_sizes, checked_vector
+from . import SWIGLU_GROUP, Epilogue, checked_scale, checked_sizes, checked_vector
 
 SOURCE = Path(__file__).with_suffix(".cu")
 # With the rows of a tile. FP8 adds its products outside the tensor core, which leaves registers for half as many.
@@ -30,7 +30,7 @@ def row_scaled_gemm(
     require_aligned("out", out)
     if m > 1 and out.stride(0) % 8:
         raise ValueError(f"the rows of out must be a multiple of 8 values apart, not {out.stride(0)}")
-    if n % (multiple := 2 * SWIGLU_RUN if epilogue is Epilogue.SWIGLU else 8):
+    if n % (multiple := 2 * SWIGLU_GROUP if epilogue is Epilogue.SWIGLU else 8):
         raise ValueError(f"b needs a multiple of {multiple} rows, not {n}")
     operands = a, checked_scale(a_scale, a), b, checked_scale(b_scale, b), checked_vector(vector, out, epilogue)
     instruction, rows = INSTRUCTIONS[a.dtype]

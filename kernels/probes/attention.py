@@ -16,7 +16,9 @@ CHANNEL = 5  # the one in which queries and keys meet
 Q_FILLER, K_FILLER = 21, 42  # channels whose norm weight is 1
 
 
-def _run(length: int, weights: tuple[int, int], values: tuple[float, float], scales: Tensor) -> tuple[Tensor, Tensor]:
+def _segment(
+    length: int, weights: tuple[int, int], values: tuple[float, float], scales: Tensor
+) -> tuple[Tensor, Tensor]:
     """Keys and values [length, H, D] of two kinds in equal numbers: two of the first, two of the second, and so on."""
     kind, keys = torch.arange(length) // 2 % 2, torch.zeros(length, *scales.shape)
     keys[..., CHANNEL] = torch.tensor(weights).log2()[kind, None]
@@ -47,11 +49,11 @@ def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]
         q = torch.zeros(QUERIES, *scales.shape)
         q[..., CHANNEL] = math.log(2) * math.sqrt(check.width)  # so that a key's weight is 2 to its channel
         asks = ((torch.arange(QUERIES)[:, None] + torch.arange(HEADS)) % 3 > 0)[..., None] | (unasked is None)
-        (k, v), mask = _run(200, (1, 4), (0, 5), scales), None
+        (k, v), mask = _segment(200, (1, 4), (0, 5), scales), None
         if check.masked:
             k, v = (F.pad(x, (0, 0, 0, 0, MASKED, 0), value=9) for x in (k, v))
             mask = torch.arange(len(k), device=device)[None] >= MASKED
-        prefix = ops.quantize_keys(*placed(*_run(100, (2, 8), (0, 12.5), scales))) if has_prefix else None
+        prefix = ops.quantize_keys(*placed(*_segment(100, (2, 8), (0, 12.5), scales))) if has_prefix else None
         q = q * asks
         ropes: list[NormRope | None] = [None, None]
         if check.rope:

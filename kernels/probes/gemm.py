@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..gemm import SWIGLU_RUN, Epilogue
+from ..gemm import SWIGLU_GROUP, Epilogue
 from ..operations import Operations
 from .answers import Answer, Check
 from .operands import RUNNERS, Operand
@@ -55,17 +55,17 @@ def _alike(probe: Probe, n: int, block: int) -> tuple[Operand, Operand]:
 
 
 def _unlike(n: int, block: int) -> tuple[Operand, Operand]:
-    """Everything differs from row to row and from turn to turn. Each sum has 13 bits at most, which FP8's holds."""
-    a_row, b_row, run = torch.arange(M)[:, None], torch.arange(n)[:, None], torch.arange(K) // 64
+    """Everything differs between rows and between iterations. Each sum has 13 bits at most, which FP8's holds."""
+    a_row, b_row, group = torch.arange(M)[:, None], torch.arange(n)[:, None], torch.arange(K) // 64
     quarter, half = torch.arange(0, K, block) // 256, torch.arange(RANK) // 64
-    a = 2 ** (a_row % 3) * ((run + a_row // 3) % 3 == 0), 0.5 ** (4 + a_row[:, 0] % 7), 2 ** ((quarter + a_row) % 3)
-    b = 1 + (run + b_row) % 5, 2 ** (b_row[:, 0] % 3), 2 ** ((quarter + b_row // 5) % 2)
+    a = 2 ** (a_row % 3) * ((group + a_row // 3) % 3 == 0), 0.5 ** (4 + a_row[:, 0] % 7), 2 ** ((quarter + a_row) % 3)
+    b = 1 + (group + b_row) % 5, 2 ** (b_row[:, 0] % 3), 2 ** ((quarter + b_row // 5) % 2)
     return Operand(*a, 1 + (half + a_row) % 5), Operand(*b, (1 + (half + b_row) % 3) / 64, codebooks=2)
 
 
 def _finished(y: Tensor, epilogue: Epilogue, vector: Tensor) -> Tensor:
     if epilogue is Epilogue.SWIGLU:
-        gates, ups = y.unflatten(1, (-1, 2, SWIGLU_RUN)).unbind(2)
+        gates, ups = y.unflatten(1, (-1, 2, SWIGLU_GROUP)).unbind(2)
         return (gates * gates.sigmoid() * ups).flatten(1)
     return {Epilogue.STORE: y, Epilogue.ADD_GATED: BEFORE + vector * y, Epilogue.BIASED: y + vector}[epilogue]
 
@@ -95,7 +95,7 @@ def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]
         found.append(Answer(probe.question, ask(a, b)[0], result_of(probe.expected * scales), misreadings, probe.cause))
     a, b = _unlike(n, block)
     (last, branch), y = ask(a, b), a.values() @ b.values().T
-    question, cause = "rows that all differ", "it takes one row's, tile's or turn's data for another's"
+    question, cause = "rows that all differ", "it takes one row's, tile's or iteration's data for another's"
     if branch is None:
         return [*found, Answer(question, last, result_of(y), {}, cause)]
     misreadings = {"it drops the low-rank branch": [result_of(y)]}

@@ -1,6 +1,6 @@
 """Our formats as a layout of ComfyUI's quantized tensor, so that it offloads them and merges LoRAs into them.
 
-Its own layouts would not do: it has none for int4-a4, older hosts have none for int4, and it quantizes the input of an
+Its own layouts would not do: it has none for int4-a4, an older one has none for int4, and it quantizes the input of an
 MXFP8 layer before the layer sees it.
 """
 
@@ -15,18 +15,18 @@ from torch import Tensor
 from ...engine.files.layer_reader import seeded
 from ...engine.formats import Quantized, RotatedInt8
 from ...kernels.common.hadamard import GROUP
-from ...kernels.common.tensors import outline_of, pack_into, packed_bytes, unpacked
+from ...kernels.common.tensors import pack_into, packed_bytes, placeholder_of, unpacked
 from ...kernels.gpu import running_on
 
 NAME = "QuickDiTLayout"
 
 
 class QuickDiTLayout(QuantizedLayout):
-    """All of a weight's tensors lie in the one buffer that the host counts, pins and copies."""
+    """All of a weight's tensors lie in the one buffer that ComfyUI counts, page-locks and copies."""
 
     @dataclass(frozen=True)
     class Params(BaseLayoutParams):
-        outline: Quantized
+        placeholder: Quantized
 
         def _tensor_fields(self) -> list[str]:
             return []
@@ -35,11 +35,11 @@ class QuickDiTLayout(QuantizedLayout):
     def pack(cls, weight: Quantized, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple:
         buffer = torch.empty(packed_bytes(weight), dtype=torch.uint8, device=device)
         pack_into(buffer, weight)
-        return buffer, cls.Params(scale=None, orig_dtype=dtype, orig_shape=shape, outline=outline_of(weight))
+        return buffer, cls.Params(scale=None, orig_dtype=dtype, orig_shape=shape, placeholder=placeholder_of(weight))
 
     @classmethod
     def quantize(cls, tensor: Tensor, before: Quantized, stochastic_rounding: int | None = 0, **_: Any) -> tuple:
-        """The host calls it with a LoRA merged in, and a seed for the layer."""
+        """ComfyUI calls it with a LoRA merged in, and a seed for the layer."""
         with running_on(tensor.device):
             before = before.map(lambda part: part.to(tensor.device))
             weight = before.edited(tensor, seeded(tensor.device, str(stochastic_rounding)))
@@ -47,12 +47,12 @@ class QuickDiTLayout(QuantizedLayout):
 
     @classmethod
     def requantize_kwargs(cls, qtensor: Any) -> dict[str, Any]:
-        return {"before": from_host(qtensor)}
+        return {"before": from_comfyui_tensor(qtensor)}
 
     @classmethod
     def dequantize(cls, qdata: Tensor, params: Params) -> Tensor:
         with running_on(qdata.device):
-            return unpacked(params.outline, qdata).dequantize().to(params.orig_dtype)
+            return unpacked(params.placeholder, qdata).dequantize().to(params.orig_dtype)
 
     @classmethod
     def get_plain_tensors(cls, qtensor: Any) -> tuple[Tensor]:
@@ -66,19 +66,19 @@ class QuickDiTLayout(QuantizedLayout):
 register_layout_class(NAME, QuickDiTLayout)
 
 
-def for_host(weight: Quantized, shape: tuple[int, ...]) -> Tensor:
+def as_comfyui_tensor(weight: Quantized, shape: tuple[int, ...]) -> Tensor:
     """In RAM."""
     buffer, params = QuickDiTLayout.pack(weight, shape, torch.bfloat16, torch.device("cpu"))
     return QuantizedTensor(buffer, NAME, params)
 
 
-def from_host(weight: Any) -> Quantized | None:
+def from_comfyui_tensor(weight: Any) -> Quantized | None:
     """None for a weight that our kernels cannot take."""
     if not isinstance(weight, QuantizedTensor):
         return None
     params = weight._params
     if weight._layout_cls == NAME:
-        return unpacked(params.outline, weight._qdata)
+        return unpacked(params.placeholder, weight._qdata)
     if weight._layout_cls != "TensorWiseINT8Layout":
         return None
     rearranged = getattr(params, "transposed", False) or getattr(params, "tiled", False)

@@ -19,7 +19,7 @@ from ...engine.formats.stored import FORMATS
 from ...engine.single_layers import fits_kernels
 from ...kernels.gpu import running_on
 from ..common.messages import warn
-from .quantized_tensor import for_host
+from .quantized_tensor import as_comfyui_tensor
 
 # Not the attentions' gates, which are narrow and stay float.
 BLOCK_LINEAR = re.compile(r"transformer_blocks\.\d+\.\w+\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)")
@@ -55,7 +55,7 @@ def files_precision(checkpoint: Checkpoint, shapes: Shapes) -> str | None:
 def layers_to_read(checkpoint: Checkpoint, shapes: Shapes, own: str | None, precision: str, by_name: bool) -> Shapes:
     """A quantized file keeps its float layers and, unless a precision is named, those in its lesser formats.
 
-    Layers in int4 are always read, since older hosts cannot read them.
+    Layers in int4 are always read, since an older ComfyUI cannot read them.
     """
     if precision == "exact":
         return {layer: shape for layer, shape in shapes.items() if checkpoint.own_precision(layer) == "int4"}
@@ -80,12 +80,12 @@ def _read(checkpoint: Checkpoint, shapes: Shapes, precision: str) -> Iterator[tu
         progress.update(1)
 
 
-def host_tensors(
+def comfyui_tensors(
     checkpoint: Checkpoint, shapes: Shapes, precision: str
 ) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Tensor]]:
-    """The tensors and metadata, with the layers of `shapes` read by us; and the weights that the host cannot load.
+    """The tensors and metadata, with the layers of `shapes` read by us; and the weights that ComfyUI cannot load.
 
-    Those have an empty INT8 weight in their place, since the host leaves an INT8 layer's input alone.
+    Those have an empty INT8 weight in their place, since ComfyUI leaves an INT8 layer's input alone.
     """
     stored, metadata = comfy.utils.load_torch_file(str(checkpoint.files.weights[0]), return_metadata=True)
     prefix, metadata, ours = checkpoint.prefix, dict(metadata or {}), {}
@@ -100,7 +100,7 @@ def host_tensors(
         warn(notice)
     for layer, weight in _read(checkpoint, shapes, "int4" if precision == "exact" else precision) if shapes else ():
         if not isinstance(weight, RotatedInt8):
-            ours[layer] = for_host(weight, shapes[layer])
+            ours[layer] = as_comfyui_tensor(weight, shapes[layer])
             weight = RotatedInt8(torch.zeros((), dtype=torch.int8).expand(shapes[layer]), torch.ones(shapes[layer][0]))
         tensors[f"{layer}.weight"], tensors[f"{layer}.weight_scale"] = weight.codes.cpu(), weight.scale.cpu()[:, None]
         tensors[f"{layer}.comfy_quant"] = WRITERS["int8"].marker()

@@ -11,7 +11,7 @@ from ...kernels.attention.workspace import HEAD_DIMS
 from ...kernels.common.uncompiled import uncompiled
 from ...kernels.operations import DTYPES, launch_problem, operations_for
 from ...kernels.selfcheck import KernelFault, fault_of
-from .call_counts import Tally
+from .call_counts import CallCounts
 from .messages import warn
 
 SLOT = "optimized_attention_override"
@@ -44,15 +44,15 @@ class AttentionOverride:
         """A variant that fails its self-check stops the job if 8-bit attention was asked for `by_name`."""
         self._by_name = by_name
         self._previous: Any = previous._previous if isinstance(previous, AttentionOverride) else previous
-        self._min_tokens, self.tally = min_tokens, Tally("attention")
+        self._min_tokens, self.calls = min_tokens, CallCounts("attention")
 
     def __call__(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         try:
             out = self._attend(*args, **kwargs)
         except _NotOurs as reason:
-            self.tally.passed_on[str(reason)] += 1
+            self.calls.passed_on[str(reason)] += 1
         else:
-            self.tally.taken += 1
+            self.calls.taken += 1
             return out
         return self._previous(original, *args, **kwargs) if self._previous else original(*args, **kwargs)
 
@@ -105,4 +105,4 @@ class AttentionOverride:
 def override_attention(patcher: Any, min_tokens: int = MIN_TOKENS, by_name: bool = True) -> None:
     options = patcher.model_options.setdefault("transformer_options", {})
     options[SLOT] = AttentionOverride(options.get(SLOT), min_tokens, by_name)
-    options[SLOT].tally.watch(patcher)
+    options[SLOT].calls.watch(patcher)

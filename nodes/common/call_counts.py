@@ -8,17 +8,17 @@ from comfy.patcher_extension import WrappersMP
 
 from ...engine.single_layers import allocate_constants
 from ...kernels.operations import operations_for
-from .job_report import last_run
+from .job_report import last_job
 from .messages import show, warn
 
 
-class Tally:
+class CallCounts:
     def __init__(self, what: str) -> None:
         self._what, self.taken = what, 0
         self.passed_on: Counter[str] = Counter()  # by reason
 
     def watch(self, patcher: Any) -> None:
-        """In place of an earlier tally of the same thing."""
+        """In place of an earlier count of the same thing."""
         key = f"quickdit {self._what}"
         patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, key)
         patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, key, self._around_job)
@@ -34,7 +34,7 @@ class Tally:
             report += f", and left {self.passed_on.total()} to ComfyUI: {reasons}"
         elif not self.taken:
             report = f"No call reached QuickDiT's {self._what}: a later node replaced it, or this model bypasses it"
-        last_run.note(self._what, report)
+        last_job.note(self._what, report)
         tell: Callable[[str], None] = show if self.taken else warn
         tell(report)
         return result

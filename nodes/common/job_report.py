@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 
 from comfy_execution.utils import get_executing_context
 
-from ...engine.selection import Path
+from ...engine.selection import Selection
 
-IDENTITY, PATH = "quickdit_identity", "quickdit_path"  # a line of text, and a `Path`
+IDENTITY, SELECTION = "quickdit_identity", "quickdit_selection"  # a line of text, and a `Selection`
 
 
-def as_stock(reason: str, attention: str = "as stock") -> Path:
-    return Path("as stock", attention, reason, [])
+def as_stock(reason: str, attention: str = "as stock") -> Selection:
+    return Selection("as stock", attention, reason, [])
 
 
 @dataclass
-class _LastRun:
+class _LastJob:
     sampler: object = None
     facts: dict[str, str] = field(default_factory=dict)  # by topic
 
@@ -24,4 +24,4 @@ class _LastRun:
         self.facts[topic] = fact
 
 
-last_run = _LastRun()
+last_job = _LastJob()

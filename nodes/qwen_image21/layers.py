@@ -8,7 +8,7 @@ from torch import nn
 from ...engine.qwen_image21.config import Config
 
 
-class _Outline(nn.Module):
+class _Placeholder(nn.Module):
     """A layer's stock name and shape without its data, so that LoRA nodes find it and their patches reach us."""
 
     def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -20,13 +20,13 @@ class _Outline(nn.Module):
 
 
 class _Group(nn.Module):
-    """Indexable, because the host follows a name such as `modulation.1` by index."""
+    """Indexable, because ComfyUI follows a name such as `modulation.1` by index."""
 
     def __getitem__(self, index: int) -> nn.Module:
         return self.get_submodule(str(index))
 
 
-def add_outlines(module: nn.Module, config: Config, dtype: torch.dtype) -> None:
+def add_placeholders(module: nn.Module, config: Config, dtype: torch.dtype) -> None:
     module.transformer_blocks = nn.ModuleList()
     # The MLP under both of its spellings. ComfyUI makes its map of LoRA keys from these names, and offers a model no
     # other way to extend it.
@@ -37,4 +37,4 @@ def add_outlines(module: nn.Module, config: Config, dtype: torch.dtype) -> None:
             if not hasattr(parent, part):
                 parent.add_module(part, _Group())
             parent = parent.get_submodule(part)
-        parent.add_module(name, _Outline(shape, dtype))
+        parent.add_module(name, _Placeholder(shape, dtype))

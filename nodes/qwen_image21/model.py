@@ -1,4 +1,4 @@
-"""ComfyUI's model and config classes around our module. They build on the host's own Qwen-Image-2.1 classes where it
+"""ComfyUI's model and config classes around our module. They build on ComfyUI's own Qwen-Image-2.1 classes where it
 has them, since other plugins test for those."""
 
 import math
@@ -25,7 +25,7 @@ from .hooks import attending_for, has_hooks
 from .module import ATTENTION_OPTION, DenoiserModule
 from .prefix_cache import cache_device
 
-_HostModel: Any = getattr(comfy.model_base, "QwenImage21", comfy.model_base.QwenImage)
+_BaseModel: Any = getattr(comfy.model_base, "QwenImage21", comfy.model_base.QwenImage)
 
 
 class _DemoLatentFormat(comfy.latent_formats.LatentFormat):
@@ -38,7 +38,7 @@ class _DemoLatentFormat(comfy.latent_formats.LatentFormat):
         self.latent_rgb_factors = (torch.eye(4, 3).repeat_interleave(pixels, 0) * 2 / pixels).tolist()
 
 
-class _ConfigForOlderHosts(comfy.supported_models_base.BASE):
+class _ConfigForOlderComfyUI(comfy.supported_models_base.BASE):
     unet_extra_config: ClassVar[dict[str, Any]] = {}
     sampling_settings: ClassVar[dict[str, float]] = {"multiplier": 1.0, "shift": SHIFT}
 
@@ -58,9 +58,9 @@ def compute_dtype(device: torch.device) -> torch.dtype:
     return dtype if dtype in COMPUTE_DTYPES else torch.bfloat16
 
 
-def _host_config(denoiser: Denoiser) -> Any:
+def _model_config(denoiser: Denoiser) -> Any:
     config = denoiser.config
-    host_config = getattr(comfy.supported_models, "QwenImage21", _ConfigForOlderHosts)(
+    model_config = getattr(comfy.supported_models, "QwenImage21", _ConfigForOlderComfyUI)(
         {
             "image_model": "qwen_image21",
             "in_channels": config.channels,
@@ -73,9 +73,9 @@ def _host_config(denoiser: Denoiser) -> Any:
             "fused_mlp": config.fused_mlp,
         }
     )
-    host_config.latent_format = latent_format_for(config)
-    host_config.set_inference_dtype(denoiser.dtype, None)
-    return host_config
+    model_config.latent_format = latent_format_for(config)
+    model_config.set_inference_dtype(denoiser.dtype, None)
+    return model_config
 
 
 class _Job(NamedTuple):
@@ -86,26 +86,26 @@ class _Job(NamedTuple):
 
 
 def _ignored(_model: object, _value: object) -> None:
-    """The host's own count, which knows nothing of our weights."""
+    """ComfyUI's own count, which knows nothing of our weights."""
 
 
-class QuickDiTModel(_HostModel):
-    current_patcher = None  # shadows the host's property, which reaches into the stock module's cache
+class QuickDiTModel(_BaseModel):
+    current_patcher = None  # shadows ComfyUI's property, which reaches into the stock module's cache
     model_loaded_weight_memory = property(
         lambda self: self.denoiser.weights.resident_bytes + self.diffusion_model.cache.resident_bytes, _ignored
     )
     model_lowvram = property(lambda self: self.denoiser.weights.resident_bytes < self.denoiser.weights.nbytes, _ignored)
 
     def __init__(self, denoiser: Denoiser) -> None:
-        # The host's QwenImage21 would build the stock module.
+        # ComfyUI's QwenImage21 would build the stock module.
         comfy.model_base.QwenImage.__init__(
-            self, _host_config(denoiser), unet_model=lambda **_stock_arguments: DenoiserModule(denoiser)
+            self, _model_config(denoiser), unet_model=lambda **_stock_arguments: DenoiserModule(denoiser)
         )
-        self.denoiser, self.job = denoiser, _Job(denoiser.path.attention)
+        self.denoiser, self.job = denoiser, _Job(denoiser.selection.attention)
         self.weights_cap = math.inf  # bytes of VRAM, while a job runs
 
     def get_writable_model(self, *_args: Any, **_kwargs: Any) -> None:
-        """The host asks for the stock module's cache."""
+        """ComfyUI asks for the stock module's cache."""
 
     def extra_conds(self, **kwargs: Any) -> dict[str, Any]:
         conds = super().extra_conds(**kwargs)
@@ -133,10 +133,10 @@ class QuickDiTModel(_HostModel):
         if self.job.cache_device == "off":
             return denoiser.working_bytes(longest + target, "exact")
         working = denoiser.working_bytes(max(longest, target), attention)
-        slots = sum(denoiser.run_sizes(longest, attention)[:SLOTS])
-        wants_gpu = self.job.cache_device == "gpu"  # then it counts whole, even in what the host asks as a minimum
+        slots = sum(denoiser.key_segment_sizes(longest, attention)[:SLOTS])
+        wants_gpu = self.job.cache_device == "gpu"  # then it counts whole, even in what ComfyUI asks as a minimum
         lengths = self.job.prefixes if wants_gpu else map(sum, zip_longest(texts, references, fillvalue=0))
-        prefixes = sum(sum(denoiser.run_sizes(tokens, attention)) for tokens in lengths)
+        prefixes = sum(sum(denoiser.key_segment_sizes(tokens, attention)) for tokens in lengths)
         missing = 0 if self.job.cache_device == "cpu" else prefixes - self.diffusion_model.cache.resident_bytes
         spare = _vram_for_models(denoiser.device) - working - (0 if wants_gpu else denoiser.weights.nbytes)
         return working + int(max(slots, min(missing, spare)))
@@ -144,9 +144,9 @@ class QuickDiTModel(_HostModel):
 
 def _vram_for_models(device: torch.device) -> float:
     """What would be free without any."""
-    host = comfy.model_management
-    loaded = sum(model.loaded_size() for model in host.loaded_models() if model and model.load_device == device)
-    return host.get_free_memory(device) + loaded - host.minimum_inference_memory()
+    management = comfy.model_management
+    loaded = sum(model.loaded_size() for model in management.loaded_models() if model and model.load_device == device)
+    return management.get_free_memory(device) + loaded - management.minimum_inference_memory()
 
 
 def prepare_job(prepare: Any, patcher: Any, noise_shape: Sequence[int], conds: dict, *args: Any, **kwargs: Any) -> Any:
@@ -158,7 +158,9 @@ def prepare_job(prepare: Any, patcher: Any, noise_shape: Sequence[int], conds: d
         check_limits(text, noise_shape[2:], references := cond.get("reference_latents") or [])
         prefixes.append(text + sum(reference.shape[2:].numel() for reference in references))
     options = (kwargs.get("model_options") or patcher.model_options).get("transformer_options", {})
-    attention = attending_for(options, options.get(ATTENTION_OPTION, patcher.model.denoiser.path.attention), 0, 1).kind
+    attention = attending_for(
+        options, options.get(ATTENTION_OPTION, patcher.model.denoiser.selection.attention), 0, 1
+    ).kind
     patcher.model.weights_cap = math.inf  # should the last job have ended without `cleanup`
     patcher.model.job = _Job(attention, cache_device(options, attention), has_hooks(options), tuple(prefixes))
     return prepare(patcher, noise_shape, conds, *args, **kwargs)

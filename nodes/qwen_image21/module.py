@@ -12,12 +12,12 @@ from ...engine.qwen_image21.attention import Attending
 from ...engine.qwen_image21.denoiser import Denoiser
 from ...engine.qwen_image21.inputs import Prompt, check_shape, split_prompts
 from ...engine.qwen_image21.uncached import WholeSequence
-from ..common.job_report import last_run
+from ..common.job_report import last_job
 from ..common.messages import show, warn
 from ..common.refusals import refuse
 from .hooks import HookedSequence, attending_for, has_hooks
-from .layers import add_outlines
-from .prefix_cache import HostCache, cache_device
+from .layers import add_placeholders
+from .prefix_cache import ComfyUICache, cache_device
 
 ATTENTION_OPTION = "quickdit_attention"  # in transformer_options; it overrules the loader's input
 GIB = 2**30
@@ -30,9 +30,9 @@ def _on_block() -> None:
 class DenoiserModule(nn.Module):
     def __init__(self, denoiser: Denoiser) -> None:
         super().__init__()
-        self.dtype, self._denoiser, self.cache = denoiser.dtype, denoiser, HostCache(denoiser)
+        self.dtype, self._denoiser, self.cache = denoiser.dtype, denoiser, ComfyUICache(denoiser)
         self._last_sigma: float | None = None
-        add_outlines(self, denoiser.config, denoiser.dtype)
+        add_placeholders(self, denoiser.config, denoiser.dtype)
 
     def end_job(self) -> None:
         self.cache.end_job()
@@ -71,9 +71,9 @@ class DenoiserModule(nn.Module):
         slots = (image_slots or [])[: len(references)]  # as stock does
         prompts = split_prompts(denoiser.config, context, x.shape[2:], references, slots, mask=None)
         options.update(total_blocks=denoiser.config.blocks, block_type="single")
-        attention = options.get(ATTENTION_OPTION, denoiser.path.attention)
+        attention = options.get(ATTENTION_OPTION, denoiser.selection.attention)
         attendings = [attending_for(options, attention, row, len(x)) for row in range(len(x))]
-        self._tell_of_path(attendings[0], attention)
+        self._tell_of_selection(attendings[0], attention)
 
         if has_hooks(options):
             self._tell_of_prefix("computed on every step, since model patches see all of the sequence", show)
@@ -92,26 +92,28 @@ class DenoiserModule(nn.Module):
         elif (prefix := cache.prefix_within_ram(prompt, attending, device_option)) is None:
             self._tell_of_prefix("computed on every step, since VRAM and RAM together cannot hold it", warn)
         else:
-            for notice in prefix.runs.notices(streams_by_choice=device_option == "cpu"):
+            for notice in prefix.key_segments.notices(streams_by_choice=device_option == "cpu"):
                 warn(notice)
             made = f"{cache.prefills} computed" if cache.prefills else "all found in the cache"
-            self._tell_of_prefix(f"{made}; {prefix.runs.streamed_bytes / GIB:.2f} GiB of the last streamed from RAM")
+            self._tell_of_prefix(
+                f"{made}; {prefix.key_segments.streamed_bytes / GIB:.2f} GiB of the last streamed from RAM"
+            )
             return denoiser.step(prefix, latent, sigma, attending, _on_block)
         return WholeSequence(denoiser, [prompt], sigma[None], lambda _: attending).velocity(latent[None], _on_block)[0]
 
     def _tell_of_prefix(self, fact: str, tell: Callable[[str], None] | None = None) -> None:
-        last_run.note("prefix", f"Prefix: {fact}")
+        last_job.note("prefix", f"Prefix: {fact}")
         if tell:
             tell(f"QuickDiT's prefix is {fact}")
 
-    def _tell_of_path(self, attending: Attending, attention: str) -> None:
+    def _tell_of_selection(self, attending: Attending, attention: str) -> None:
         weights = self._denoiser.weights
         if attending.owner is not None and attention == "8bit":
             warn("QuickDiT's 8-bit attention is not used: another node's attention override takes its place")
         for notice in weights.notices():
             warn(notice)
         used = attending.kind if attending.owner is None else "by another node's override"
-        last_run.note("path", f"Qwen-Image-2.1: {self._denoiser.describe(used)}")
-        last_run.note(
+        last_job.note("selection", f"Qwen-Image-2.1: {self._denoiser.describe(used)}")
+        last_job.note(
             "weights", f"Weights: {weights.nbytes / GIB:.2f} GiB, {weights.streamed_bytes / GIB:.2f} streamed from RAM"
         )

@@ -19,7 +19,7 @@ class QuickDiTPatcher(ModelPatcher):
     """Clones share one denoiser, so each brings it up to date with its own patches before it runs."""
 
     def model_size(self) -> int:
-        """A prefix in RAM does not count, or the host would make room for all that were ever computed."""
+        """A prefix in RAM does not count, or ComfyUI would make room for all that were ever computed."""
         return self.model.denoiser.weights.nbytes + self.model.diffusion_model.cache.resident_bytes
 
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> list[Any]:
@@ -72,7 +72,7 @@ class QuickDiTPatcher(ModelPatcher):
         self._bring_up_to_date(math.inf if full_load else lowvram_model_memory)
 
     def partially_load(self, *args: Any, **kwargs: Any) -> int:
-        """The host skips `load` for a model that is all there, whichever clone's patches it holds."""
+        """ComfyUI skips `load` for a model that is all there, whichever clone's patches it holds."""
         loaded = super().partially_load(*args, **kwargs)
         self._bring_up_to_date()
         return loaded
@@ -115,7 +115,7 @@ class QuickDiTPatcher(ModelPatcher):
         refuse("reading or patching a weight", [key])
 
     def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, Any]:
-        if filter_prefix == PREFIX:  # as asked for their values; the rest of the host wants only names and shapes
+        if filter_prefix == PREFIX:  # as asked for their values; the rest of ComfyUI wants only names and shapes
             refuse("reading the weights, as for extracting a LoRA")
         return super().model_state_dict(filter_prefix)
 

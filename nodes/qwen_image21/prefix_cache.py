@@ -42,7 +42,7 @@ def cache_device(transformer_options: dict[str, Any], attention: str) -> str:
     return device
 
 
-class HostCache(PrefixCache):
+class ComfyUICache(PrefixCache):
     def __init__(self, denoiser: Denoiser) -> None:
         super().__init__(denoiser, cache_budget())
         _caches.add(self)
@@ -53,12 +53,15 @@ class HostCache(PrefixCache):
             self.drop_idle()
 
     def _room(self, prompt: Prompt, attention: str, device_option: str) -> float:
-        host, denoiser = comfy.model_management, self._denoiser
-        if device_option == "cpu" or host.vram_state == host.VRAMState.NO_VRAM:
+        management, denoiser = comfy.model_management, self._denoiser
+        if device_option == "cpu" or management.vram_state == management.VRAMState.NO_VRAM:
             return -math.inf
         working = denoiser.working_bytes(max(prompt.tokens, math.prod(prompt.target)), attention)
         return (
-            host.get_free_memory(denoiser.device) - host.extra_reserved_memory() - working - denoiser.weights.slot_bytes
+            management.get_free_memory(denoiser.device)
+            - management.extra_reserved_memory()
+            - working
+            - denoiser.weights.slot_bytes
         )
 
     def prefix_within_ram(self, prompt: Prompt, attending: Attending, device_option: str) -> RowPrefix | None:
@@ -71,7 +74,7 @@ class HostCache(PrefixCache):
             return nbytes <= max(room(), 0) + max(available_ram(), 0)
 
         if not (found := self.find(prompt, attending)):
-            needed = sum(self._denoiser.run_sizes(prompt.tokens, attending.kind))
+            needed = sum(self._denoiser.key_segment_sizes(prompt.tokens, attending.kind))
             if not fits(needed):
                 self.drop_idle()
                 if not fits(needed):

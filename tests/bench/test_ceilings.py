@@ -48,7 +48,7 @@ def test_a_steps_work_is_counted_as_by_hand(denoiser, ticking_clock):
     meter, job = ceilings.Meter(denoiser), Job(EDIT, CONFIG, DEVICE)
     prefix = job.prefill(meter.model)
     meter.run(lambda model: job.step(model, prefix))
-    stored_run = 128 * 256 * 2 + 2 * 4 + 3 * 256 * 4  # one tile
+    stored_segment = 128 * 256 * 2 + 2 * 4 + 3 * 256 * 4  # one tile
     assert work_of_each_kernel(meter) == {
         "int8_gemm, 256 to 768": (5, 5 * 2 * 16 * 256 * 768),
         "int8_gemm, 256 to 256": (5, 5 * 2 * 16 * 256 * 256),
@@ -57,7 +57,7 @@ def test_a_steps_work_is_counted_as_by_hand(denoiser, ticking_clock):
         "rotate_quantize, 256, with the norm": (10, 10 * 16 * (256 * 3 + 4)),
         "rotate_quantize, 256": (5, 5 * 16 * (256 * 3 + 4)),
         "rotate_quantize, 512": (5, 5 * 16 * (512 * 3 + 4)),
-        "quantize_keys": (5, 5 * (16 * 256 * 4 + stored_run)),
+        "quantize_keys": (5, 5 * (16 * 256 * 4 + stored_segment)),
         "attend": (5, 5 * 4 * 16 * (16 + 44) * 256),
     }
 

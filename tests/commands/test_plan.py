@@ -37,7 +37,7 @@ def test_a_files_cache_is_what_prefill_keeps(capsys, checkpoint):
     sizes = plan(
         capsys, "model", checkpoint, "--size", 32, "--references", 1, "--reference-size", 192, "--text-tokens", 9
     )
-    assert sizes["cache"] == sum(row.runs.fetch(block).keys.untyped_storage().nbytes() for block in range(2))
+    assert sizes["cache"] == sum(row.key_segments.fetch(block).keys.untyped_storage().nbytes() for block in range(2))
 
 
 @pytest.mark.parametrize("arguments", [["--size", "big"], ["--size", "8"], ["--references", "17"], ["--gpu", "7.5"]])

@@ -47,14 +47,14 @@ def test_the_whole_model_errs_on_the_kernels_as_on_their_twins(checkpoint, preci
     ],
 )
 def test_a_generation_runs_what_it_has_and_says_so(checkpoint, caplog, precision, generation, runs_as, notice):
-    assert opened(checkpoint, precision, generation=generation).path.precision == runs_as
+    assert opened(checkpoint, precision, generation=generation).selection.precision == runs_as
     assert [notice in message for message in caplog.messages] == [True] * bool(notice)
 
 
 def test_a_w4a4_file_keeps_its_codes_where_int4_is_emulated(weights, saved, caplog):
     path = saved(quantized_by_kitchen(weights, "int4-a4"))
     denoiser = opened(path, generation=120)
-    assert denoiser.path.precision == "int4"
+    assert denoiser.selection.precision == "int4"
     assert ["with INT8 activations" in message for message in caplog.messages] == [True]
     assert torch.equal(velocity_of(denoiser), velocity_of(opened(path, "int4", generation=120)))
     assert relative_error(velocity_of(denoiser), velocity_of(opened(path, "exact"))) < 0.04
@@ -64,7 +64,7 @@ def test_a_file_of_mixed_formats_runs_as_int8_and_another_precision_by_name(weig
     first = {key: x for key, x in weights.items() if key.startswith("transformer_blocks.0")}
     rest = {key: x for key, x in weights.items() if key not in first}
     path = saved(quantized_by_kitchen(first, "int8") | quantized_by_kitchen(rest, "int4"))
-    assert [opened(path, choice).path.precision for choice in ("auto", "int4")] == ["int8", "int4"]
+    assert [opened(path, choice).selection.precision for choice in ("auto", "int4")] == ["int8", "int4"]
     assert "from asym_w4a8_int8, which is precision int4, to int8" in caplog.messages[0]
     assert "from int8_tensorwise, which is precision int8, to int4" in caplog.messages[1]
 
@@ -82,7 +82,7 @@ def test_a_file_of_mixed_formats_runs_as_int8_and_another_precision_by_name(weig
 def test_under_auto_the_next_path_takes_over_and_by_name_it_fails(weights, saved, caplog, stored, broken, runs_as):
     path, generation = saved(quantized_by_kitchen(weights, stored)), 90 if stored == "mxfp8" else 86
     denoiser = opened(path, generation=generation, broken=broken)
-    assert denoiser.path.precision == runs_as
+    assert denoiser.selection.precision == runs_as
     assert all(f"{kernel}" in caplog.text for kernel in broken)
     assert f"goes on with {runs_as}" in caplog.text
     assert relative_error(velocity_of(denoiser), velocity_of(opened(path, "exact"))) < 0.04
@@ -106,7 +106,7 @@ def test_without_triton_int8_runs_and_another_precision_says_what_to_install(
     monkeypatch.setattr(operations, "import_module", lambda *_: 1 / 0)
     path = saved(quantized_by_kitchen(weights, "int4"))
     denoiser = load_denoiser(path, precision, device=DEVICE, ops=fused.__wrapped__(TUNINGS[86]))
-    assert denoiser.path.precision == runs_as
+    assert denoiser.selection.precision == runs_as
     assert notice in caplog.messages[0] and caplog.messages[0].endswith("Run this")
     assert relative_error(velocity_of(denoiser).cpu(), velocity_of(opened(path, "exact"))) < 0.04
 

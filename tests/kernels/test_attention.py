@@ -120,7 +120,7 @@ def test_close_to_sdpa_on_gaussian_inputs(operations, tuning, split):
 
 @both
 @every_tuning
-def test_close_to_sdpa_with_outliers_and_runs_of_different_statistics(operations, tuning):
+def test_close_to_sdpa_with_outliers_and_segments_of_different_statistics(operations, tuning):
     q, k, v = heads(450)
     k[..., :4] += 40
     k[..., 4:8] *= 8
@@ -137,7 +137,7 @@ def test_close_to_sdpa_with_outliers_and_runs_of_different_statistics(operations
 @both
 @every_tuning
 @pytest.mark.parametrize("offset", [-30, 30])
-def test_one_run_may_drown_the_other(operations, tuning, offset):
+def test_one_segment_may_drown_the_other(operations, tuning, offset):
     q, k, v = heads(100)
     q += 1
     k[:3] += offset
@@ -188,7 +188,7 @@ def test_scores_that_rise_from_tile_to_tile_or_are_huge_stay_right(operations, t
 @every_tuning
 def test_long_sums_do_not_drift(tuning):
     q, k, v = heads(65536)
-    v[:32768] += 1  # a mean over the run would be taken out; this is not
+    v[:32768] += 1  # a mean over the segment would be taken out; this is not
     k[:32768] += 0.2
     q += 0.5
     assert relative_error(attend(fused(tuning), q[:64], k, v, 0), sdpa(q[:64], k, v)) < 0.01

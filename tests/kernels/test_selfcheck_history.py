@@ -108,8 +108,8 @@ def test_a_crash_asks_for_a_restart_and_auto_then_avoids_that_kernel(machine, ch
     machine.crashed = False
     denoiser = load_denoiser(checkpoint, device=DEVICE, ops=crashing(machine, operation))
     assert (
-        denoiser.path.precision,
-        denoiser.path.attention,
+        denoiser.selection.precision,
+        denoiser.selection.attention,
         denoiser.ops.norm_rope_ is SOUND.norm_rope_ and operation == "norm_rope_",
     ) == path
     assert ["only `quickdit doctor` tries it again" in message for message in caplog.messages] == [True]

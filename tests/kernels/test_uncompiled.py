@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from quickdit.engine import single_layers as host_layers
+from quickdit.engine import single_layers
 from quickdit.engine.formats import RotatedInt8
 from quickdit.kernels import quantized_attention
 from quickdit.kernels.attention import grouped
@@ -17,11 +17,11 @@ def test_a_compiled_model_runs_our_kernels_at_any_length_and_compiles_none_of_th
         RotatedInt8.quantize(randn(256, 256)),
         [],
     )
-    for module in (grouped, host_layers):
+    for module in (grouped, single_layers):
         monkeypatch.setattr(module, "operations_for", lambda device: ops)
 
     def model(x):
-        heads = host_layers.quantized_linear(x * 2, weight, None).view(1, -1, 2, 128).transpose(1, 2)
+        heads = single_layers.quantized_linear(x * 2, weight, None).view(1, -1, 2, 128).transpose(1, 2)
         return quantized_attention(heads, heads, heads) + 1
 
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph.forward)

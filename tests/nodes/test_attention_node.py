@@ -13,11 +13,11 @@ from quickdit.tests.support.workflows import node, through
 pytestmark = pytest.mark.usefixtures("ltx_files")
 
 
-def attend(host, call):
+def attend(comfyui, call):
     """The error against ComfyUI's attention, the reasons for passing the call on, and whether the other node got it."""
     job = described(through(through(ltx_graph(stock=True), "StandInOtherOverride"), "QuickDiTAttention", min_tokens=64))
     job["report"] = node("StandInAttend", model=job["report"]["inputs"]["model"], call=json.dumps(call))
-    result = host.run(job)
+    result = comfyui.run(job)
     assert result.error is None
     error, reasons = re.search(r"error (\S+), passed on for (.*)", result.log).groups()
     return float(error), reasons, "the other override is called" in result.log
@@ -37,8 +37,8 @@ def attend(host, call):
     ],
     ids=str,
 )
-def test_calls_that_it_takes(host, call):
-    error, reasons, passed_on = attend(host, call)
+def test_calls_that_it_takes(comfyui, call):
+    error, reasons, passed_on = attend(comfyui, call)
     assert 0.005 < error < 0.045
     assert (reasons, passed_on) == ("[]", False)
 
@@ -57,27 +57,27 @@ def test_calls_that_it_takes(host, call):
     ],
     ids=str,
 )
-def test_the_other_calls_go_to_the_attention_that_was_there(host, call, reason):
-    error, reasons, passed_on = attend(host, call)
+def test_the_other_calls_go_to_the_attention_that_was_there(comfyui, call, reason):
+    error, reasons, passed_on = attend(comfyui, call)
     assert (error, passed_on) == (0, True)
     assert reason in reasons
 
 
-def test_a_stock_model_samples_through_it_and_the_sampler_shows_the_count(host):
+def test_a_stock_model_samples_through_it_and_the_sampler_shows_the_count(comfyui):
     job = ltx_graph(stock=True)
-    expected = host.run(job).latent()
+    expected = comfyui.run(job).latent()
     twice = through(through(job, "QuickDiTAttention"), "QuickDiTAttention", min_tokens=20)
-    result = host.run(twice)
+    result = comfyui.run(twice)
     assert 0 < relative_error(result.latent(), expected) < 0.03
     # Of six attentions in each of two blocks and two steps, two have the text's nine keys.
     (report,) = result.shown
     assert re.fullmatch("QuickDiT's attention took 16 calls.* left 8 to ComfyUI: 8 for short sequences", report)
-    assert "No call reached" in host.run(through(twice, "StandInOtherOverride")).shown[0]
-    assert torch.equal(host.run(ltx_graph(stock=True)).latent(), expected)
+    assert "No call reached" in comfyui.run(through(twice, "StandInOtherOverride")).shown[0]
+    assert torch.equal(comfyui.run(ltx_graph(stock=True)).latent(), expected)
 
 
-def test_on_our_own_qwen_image_it_turns_8_bit_attention_on(host):
-    exact, eight_bit = (host.run(graph(attention=attention)).latent() for attention in ("exact", "8bit"))
-    assert torch.equal(host.run(through(graph(attention="exact"), "QuickDiTAttention")).latent(), eight_bit)
-    assert torch.equal(host.run(graph(attention="exact")).latent(), exact)
+def test_on_our_own_qwen_image_it_turns_8_bit_attention_on(comfyui):
+    exact, eight_bit = (comfyui.run(graph(attention=attention)).latent() for attention in ("exact", "8bit"))
+    assert torch.equal(comfyui.run(through(graph(attention="exact"), "QuickDiTAttention")).latent(), eight_bit)
+    assert torch.equal(comfyui.run(graph(attention="exact")).latent(), exact)
     assert not torch.equal(exact, eight_bit)

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save
 
 from quickdit.tests.support.bad_files import bad_files
-from quickdit.tests.support.comfyui import Host
+from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.fake_hub import REPO, REVISION, folder_pin, sha256, write_catalog
 from quickdit.tests.support.small_jobs import graph, loading
 from quickdit.tests.support.workflows import node
@@ -19,41 +19,41 @@ def from_hub(model="custom", repo=REPO, file="", revision=REVISION, pin="", **op
     return graph(**options) | {"model": node("QuickDiTHubLoader", model=model, **inputs)}
 
 
-def test_each_wrong_file_gets_its_own_message_and_is_kept(host, checkpoint):
+def test_each_wrong_file_gets_its_own_message_and_is_kept(comfyui, checkpoint):
     for number, (content, message) in enumerate(bad_files(checkpoint.read_bytes())):
-        (path := host.models / f"bad{number}.safetensors").write_bytes(content)
-        result = host.run(loading(path.name))
+        (path := comfyui.models / f"bad{number}.safetensors").write_bytes(content)
+        result = comfyui.run(loading(path.name))
         assert result.error.startswith(path.name)
         assert message in result.error
         assert not result.progress  # refused before any hashing
         assert path.read_bytes() == content
 
 
-def test_a_name_outside_the_model_folders_is_refused(host, checkpoint):
-    outside = shutil.copy(checkpoint, host.base / "models" / "outside.safetensors")
+def test_a_name_outside_the_model_folders_is_refused(comfyui, checkpoint):
+    outside = shutil.copy(checkpoint, comfyui.base / "models" / "outside.safetensors")
     for name in ("missing.safetensors", "../outside.safetensors", "..\\outside.safetensors", "..", "", str(outside)):
-        assert "is not in ComfyUI's diffusion_models folders" in host.run(graph(name)).error
+        assert "is not in ComfyUI's diffusion_models folders" in comfyui.run(graph(name)).error
 
 
-def test_a_fine_tune_loads_and_shows_the_hash_to_pin(host, checkpoint, fresh_copy):
-    result, digest = host.run(graph(fresh_copy)), sha256(checkpoint.read_bytes())
+def test_a_fine_tune_loads_and_shows_the_hash_to_pin(comfyui, checkpoint, fresh_copy):
+    result, digest = comfyui.run(graph(fresh_copy)), sha256(checkpoint.read_bytes())
     assert result.texts["model"].endswith(f"is not in QuickDiT's catalog. SHA-256 to pin: {digest}")
     assert result.outputs["model"]["sha256"] == [digest]
-    pinned = host.run(graph(fresh_copy, sha256=digest))
+    pinned = comfyui.run(graph(fresh_copy, sha256=digest))
     assert torch.equal(pinned.latent(), result.latent())
     assert "model" not in {name for name, *_ in pinned.progress}  # hashed once
 
 
-def test_swapped_files_and_a_flipped_byte_are_told_by_hash(host, hosts_catalog, weights, tmp_path):
+def test_swapped_files_and_a_flipped_byte_are_told_by_hash(comfyui, comfyui_catalog, weights, tmp_path):
     base, turbo = save(weights), save(weights | {"proj_out.weight": -weights["proj_out.weight"]})
     published = {"diffusion_models/base.safetensors": base, "diffusion_models/turbo.safetensors": turbo}
-    hosts_catalog(write_catalog(tmp_path / "catalog.json", published))
-    path = host.models / "base.safetensors"
+    comfyui_catalog(write_catalog(tmp_path / "catalog.json", published))
+    path = comfyui.models / "base.safetensors"
 
     def load(content, pin):
         path.write_bytes(content)
         os.utime(path, ns=(0, 0))  # so that neither size nor modification time ever changes
-        return host.run(loading(path.name, sha256=pin))
+        return comfyui.run(loading(path.name, sha256=pin))
 
     assert f"is {REPO}/diffusion_models/base.safetensors at" in load(base, sha256(base)).texts["model"]
     error = load(turbo, sha256(base)).error
@@ -66,61 +66,61 @@ def test_swapped_files_and_a_flipped_byte_are_told_by_hash(host, hosts_catalog, 
     assert path.read_bytes() == flipped
 
 
-def test_a_change_to_another_model_reloads_nothing(host, fresh_copy):
+def test_a_change_to_another_model_reloads_nothing(comfyui, fresh_copy):
     for name in (fresh_copy, "small.safetensors"):
-        assert host.run(graph(name)).error is None
-    (host.models / fresh_copy).unlink()
-    assert "a model file is opened" not in host.run(graph()).log
+        assert comfyui.run(graph(name)).error is None
+    (comfyui.models / fresh_copy).unlink()
+    assert "a model file is opened" not in comfyui.run(graph()).log
 
 
-def test_an_old_host_is_told_to_update_before_a_download(host, machine):
+def test_an_old_comfyui_is_told_to_update_before_a_download(comfyui, machine):
     machine(has_latent_format=False)
-    assert "update ComfyUI" in host.run(from_hub("qwen_image_2.1_turbo_bf16", "", "", "")).error
+    assert "update ComfyUI" in comfyui.run(from_hub("qwen_image_2.1_turbo_bf16", "", "", "")).error
 
 
-def test_a_sharded_folder_by_a_shard_or_by_its_name(host, sharded):
-    expected, shard = host.run(graph()).latent(), max(sharded.glob("*.safetensors")).name
-    shutil.copytree(sharded.parent, host.models / "diffusers")
+def test_a_sharded_folder_by_a_shard_or_by_its_name(comfyui, sharded):
+    expected, shard = comfyui.run(graph()).latent(), max(sharded.glob("*.safetensors")).name
+    shutil.copytree(sharded.parent, comfyui.models / "diffusers")
     for name in (f"diffusers\\transformer\\{shard}", "diffusers/transformer/", "diffusers"):
-        assert torch.equal(host.run(graph(name, sha256=folder_pin(sharded))).latent(), expected)
+        assert torch.equal(comfyui.run(graph(name, sha256=folder_pin(sharded))).latent(), expected)
 
 
-def test_the_hub_loader_downloads_once_and_again_if_the_file_is_deleted(host, hosts_hub, checkpoint):
-    expected, content = host.run(graph()).latent(), checkpoint.read_bytes()
-    hosts_hub.reset()
-    hosts_hub.files["tuned.safetensors"] = content
+def test_the_hub_loader_downloads_once_and_again_if_the_file_is_deleted(comfyui, comfyui_hub, checkpoint):
+    expected, content = comfyui.run(graph()).latent(), checkpoint.read_bytes()
+    comfyui_hub.reset()
+    comfyui_hub.files["tuned.safetensors"] = content
     source, path = (
         {"file": "tuned.safetensors", "pin": sha256(content)},
-        host.models / REPO / sha256(content)[:12] / "tuned.safetensors",
+        comfyui.models / REPO / sha256(content)[:12] / "tuned.safetensors",
     )
-    result = host.run(from_hub(**source))
+    result = comfyui.run(from_hub(**source))
     assert torch.equal(result.latent(), expected)
     assert ("model", len(content), len(content)) in result.progress
-    assert path.relative_to(host.models).as_posix() in str(host.request("/object_info/QuickDiTLoader")).replace(
+    assert path.relative_to(comfyui.models).as_posix() in str(comfyui.request("/object_info/QuickDiTLoader")).replace(
         "\\\\", "/"
     )
 
-    hosts_hub.requests.clear()
-    assert "a model file is opened" not in host.run(from_hub(**source, seed=1)).log
-    assert torch.equal(host.run(from_hub(**source, repo=f"https://huggingface.co/{REPO}")).latent(), expected)
-    assert not hosts_hub.requests
+    comfyui_hub.requests.clear()
+    assert "a model file is opened" not in comfyui.run(from_hub(**source, seed=1)).log
+    assert torch.equal(comfyui.run(from_hub(**source, repo=f"https://huggingface.co/{REPO}")).latent(), expected)
+    assert not comfyui_hub.requests
     path.unlink()
-    assert torch.equal(host.run(from_hub(**source)).latent(), expected)
+    assert torch.equal(comfyui.run(from_hub(**source)).latent(), expected)
     assert path.read_bytes() == content
-    assert "hf_notarealtoken" not in host.log()
+    assert "hf_notarealtoken" not in comfyui.log()
 
 
 def test_the_hub_loader_takes_a_catalog_entry_that_is_already_there(
-    host, hosts_hub, hosts_catalog, checkpoint, tmp_path
+    comfyui, comfyui_hub, comfyui_catalog, checkpoint, tmp_path
 ):
     name, path = "qwen_image_2.1_bf16", tmp_path / "catalog.json"
     write_catalog(path, {f"diffusion_models/{name}.safetensors": checkpoint.read_bytes()})
-    hosts_catalog(path)
-    hosts_hub.reset()
-    (former_folder := host.base / "models" / "unet").mkdir(exist_ok=True)
+    comfyui_catalog(path)
+    comfyui_hub.reset()
+    (former_folder := comfyui.base / "models" / "unet").mkdir(exist_ok=True)
     shutil.copy(checkpoint, former_folder / f"{name}.safetensors")
-    assert torch.equal(host.run(from_hub(name, "", "", "")).latent(), host.run(graph()).latent())
-    assert not hosts_hub.requests
+    assert torch.equal(comfyui.run(from_hub(name, "", "", "")).latent(), comfyui.run(graph()).latent())
+    assert not comfyui_hub.requests
 
 
 @pytest.mark.parametrize(
@@ -131,10 +131,10 @@ def test_the_hub_loader_takes_a_catalog_entry_that_is_already_there(
         ({"model": "qwen_image_2.1_bf16"}, "Set model to 'custom'"),
     ],
 )
-def test_the_hub_loader_refuses_before_any_request(host, hosts_hub, fields, message):
-    hosts_hub.reset()
-    assert message in host.run(from_hub(pin="0" * 64, **fields)).error
-    assert not hosts_hub.requests
+def test_the_hub_loader_refuses_before_any_request(comfyui, comfyui_hub, fields, message):
+    comfyui_hub.reset()
+    assert message in comfyui.run(from_hub(pin="0" * 64, **fields)).error
+    assert not comfyui_hub.requests
 
 
 def test_without_triton_cuda_or_network_every_node_registers_and_models_elsewhere_load(checkpoint, tmp_path):
@@ -144,11 +144,13 @@ def test_without_triton_cuda_or_network_every_node_registers_and_models_elsewher
     (tmp_path / "paths.yaml").write_text(f"mine:\n  diffusion_models: {elsewhere}\n")
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     environment = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    with Host(tmp_path / "base", ["--cpu", "--extra-model-paths-config", tmp_path / "paths.yaml"], environment) as host:
-        assert {"QuickDiTLoader", "QuickDiTHubLoader", "QuickDiTDemo"} <= host.request("/object_info").keys()
-        (host.models / "link.safetensors").symlink_to(checkpoint)
-        (host.models / "linked folder").symlink_to(elsewhere, target_is_directory=True)
+    with ComfyUI(
+        tmp_path / "base", ["--cpu", "--extra-model-paths-config", tmp_path / "paths.yaml"], environment
+    ) as comfyui:
+        assert {"QuickDiTLoader", "QuickDiTHubLoader", "QuickDiTDemo"} <= comfyui.request("/object_info").keys()
+        (comfyui.models / "link.safetensors").symlink_to(checkpoint)
+        (comfyui.models / "linked folder").symlink_to(elsewhere, target_is_directory=True)
         names = ("far.safetensors", "link.safetensors", "linked folder/far.safetensors")
-        first, *others = (host.run(graph(name, sha256=sha256(checkpoint.read_bytes()))).latent() for name in names)
+        first, *others = (comfyui.run(graph(name, sha256=sha256(checkpoint.read_bytes()))).latent() for name in names)
         assert all(torch.equal(other, first) for other in others)
-        assert "HF_HUB_OFFLINE is set" in host.run(from_hub("qwen_image_2.1_bf16", "", "", "")).error
+        assert "HF_HUB_OFFLINE is set" in comfyui.run(from_hub("qwen_image_2.1_bf16", "", "", "")).error

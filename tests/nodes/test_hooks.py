@@ -45,24 +45,24 @@ def changed(oracle, kind):
         "halve each block's attention",
     ],
 )
-def test_a_patch_changes_the_picture_as_it_would_in_diffusers(host, oracle, kind):
-    plain = host.run(graph(precision="exact", **BATCHED)).latent()
+def test_a_patch_changes_the_picture_as_it_would_in_diffusers(comfyui, oracle, kind):
+    plain = comfyui.run(graph(precision="exact", **BATCHED)).latent()
     with changed(oracle, kind):
         expected = sampled_by_diffusers(oracle, **BATCHED)
     assert relative_error(plain, expected) > 0.02
-    assert relative_error(host.run(hooked(kind, precision="exact", **BATCHED)).latent(), expected) < 1e-3
-    assert torch.equal(host.run(graph(precision="exact", **BATCHED)).latent(), plain)
-    assert relative_error(host.run(hooked(kind, **BATCHED)).latent(), expected) < 0.08
+    assert relative_error(comfyui.run(hooked(kind, precision="exact", **BATCHED)).latent(), expected) < 1e-3
+    assert torch.equal(comfyui.run(graph(precision="exact", **BATCHED)).latent(), plain)
+    assert relative_error(comfyui.run(hooked(kind, **BATCHED)).latent(), expected) < 0.08
 
 
 @pytest.mark.parametrize("attention, bound", [("exact", 1e-3), ("8bit", 0.05)])
-def test_a_replacement_gets_all_that_a_block_of_its_own_needs(host, oracle, attention, bound):
-    result = host.run(hooked("own blocks", precision="exact", attention=attention, **BATCHED))
+def test_a_replacement_gets_all_that_a_block_of_its_own_needs(comfyui, oracle, attention, bound):
+    result = comfyui.run(hooked("own blocks", precision="exact", attention=attention, **BATCHED))
     assert relative_error(result.latent(), sampled_by_diffusers(oracle, **BATCHED)) < bound
 
 
-def test_a_replacement_sees_the_whole_batch_and_sequence(host):
-    result = host.run(hooked("add in place of block 0", **BATCHED))
+def test_a_replacement_sees_the_whole_batch_and_sequence(comfyui):
+    result = comfyui.run(hooked("add in place of block 0", **BATCHED))
     # 9 + 8 + 16 tokens of prefix and 36 of target; two pictures with two prompts each, and the prefix's time.
     assert "block 0 of 2: {'img': [4, 69, 256], 'vec': [5, 256], 'pe': [1, 69, 1, 64, 2, 2]}, 33" in result.log
     assert ["model patches see all of the sequence" in text for text in result.warnings] == [True]
@@ -70,16 +70,16 @@ def test_a_replacement_sees_the_whole_batch_and_sequence(host):
 
 @pytest.mark.parametrize("kind", ["nothing", "evict"])
 @pytest.mark.parametrize("precision", ["exact", "int8"])
-def test_a_patch_that_changes_nothing_changes_no_bit(host, kind, precision):
+def test_a_patch_that_changes_nothing_changes_no_bit(comfyui, kind, precision):
     jobs = hooked(kind, precision=precision, **BATCHED), graph(precision=precision, **BATCHED)
-    patched, plain = map(host.run, jobs)
+    patched, plain = map(comfyui.run, jobs)
     assert torch.equal(patched.latent(), plain.latent())
     assert "short of VRAM" not in patched.log
 
 
-def test_an_override_keeps_the_prefix_for_one_job_and_the_last_node_wins(host):
+def test_an_override_keeps_the_prefix_for_one_job_and_the_last_node_wins(comfyui):
     for _ in range(2):
-        result = host.run(hooked("halve attention", cfg=4.0))
+        result = comfyui.run(hooked("halve attention", cfg=4.0))
         calls = re.findall(r"override: block (\d), \[(\d)\], (\d+) queries", result.log)
         assert sorted(set(calls)) == sorted(
             [("0", side, "9") for side in "01"] + [(b, s, "36") for b in "01" for s in "01"]
@@ -87,16 +87,16 @@ def test_an_override_keeps_the_prefix_for_one_job_and_the_last_node_wins(host):
         assert len(calls) == 2 + 4 * 2 * 2
     assert ["attention override takes its place" in text for text in result.warnings] == [True]
     assert torch.equal(
-        host.run(through(hooked("halve attention"), "QuickDiTAttention")).latent(), host.run(graph()).latent()
+        comfyui.run(through(hooked("halve attention"), "QuickDiTAttention")).latent(), comfyui.run(graph()).latent()
     )
 
 
-def test_easycache_skips_steps_and_spoils_no_later_job(host):
+def test_easycache_skips_steps_and_spoils_no_later_job(comfyui):
     job = graph(steps=12)
     cached = through(
         graph(steps=12), "EasyCache", reuse_threshold=1.0, start_percent=0.15, end_percent=0.95, verbose=False
     )
-    expected, result = host.run(job).latent(), host.run(cached)
+    expected, result = comfyui.run(job).latent(), comfyui.run(cached)
     assert int(re.search(r"skipped (\d+)/12", result.log)[1]) > 0
     assert not torch.equal(result.latent(), expected)
-    assert torch.equal(host.run(graph(steps=12)).latent(), expected)
+    assert torch.equal(comfyui.run(graph(steps=12)).latent(), expected)

@@ -16,7 +16,7 @@ from quickdit.tests.support.workflows import through
 
 MLP = "transformer_blocks.1.img_mlp"
 BLOCK_LAYERS = ["transformer_blocks.0.attn.to_k", f"{MLP}.gate_layer", f"{MLP}.proj", f"{MLP}.out"]
-END_LAYERS = ["img_in", "txt_in.in_layer", "modulation.1", "proj_out"]
+OUTER_LAYERS = ["img_in", "txt_in.in_layer", "modulation.1", "proj_out"]
 _names = itertools.count()
 
 
@@ -69,21 +69,21 @@ def adapter(weights, kind=lora, layers=BLOCK_LAYERS):
 
 
 @pytest.fixture
-def with_lora(host):
+def with_lora(comfyui):
     def add(graph, tensors, strength=1.0, prefix="diffusion_model."):
         name, joint = f"{next(_names)}.safetensors", "_" if prefix.endswith("_") else "."
         flat = {f"{prefix}{layer.replace('.', joint)}.{k}": x for layer, own in tensors.items() for k, x in own.items()}
-        save_file({key: x.clone() for key, x in flat.items()}, host.base / "models" / "loras" / name)
+        save_file({key: x.clone() for key, x in flat.items()}, comfyui.base / "models" / "loras" / name)
         return through(graph, "LoraLoaderModelOnly", lora_name=name, strength_model=strength)
 
     return add
 
 
 @pytest.fixture(scope="module", autouse=True)
-def other_files(host, checkpoint):
+def other_files(comfyui, checkpoint):
     fused = fuse_mlp(load_file(checkpoint))
-    save_file(fused, host.models / "fused.safetensors")
-    save_file(quantized_by_kitchen(fused), host.models / "fused-int8.safetensors")
+    save_file(fused, comfyui.models / "fused.safetensors")
+    save_file(quantized_by_kitchen(fused), comfyui.models / "fused-int8.safetensors")
 
 
 def merged(oracle, *changes):
@@ -95,56 +95,56 @@ def merged(oracle, *changes):
 
 
 @pytest.mark.parametrize("kind", [lora, lokr, loha, dora, glora, oft, diff])
-def test_every_kind_on_every_sort_of_layer_gives_the_float_merge(host, oracle, weights, with_lora, kind):
-    tensors, change = adapter(weights, kind, BLOCK_LAYERS + END_LAYERS)
+def test_every_kind_on_every_sort_of_layer_gives_the_float_merge(comfyui, oracle, weights, with_lora, kind):
+    tensors, change = adapter(weights, kind, BLOCK_LAYERS + OUTER_LAYERS)
     expected = merged(oracle, (1.0, change))
     assert relative_error(sampled_by_diffusers(oracle), expected) > 0.1
     for precision, bound in (("exact", 1e-3), ("int8", 0.04)):
-        result = host.run(with_lora(graph("fused.safetensors", precision=precision), tensors))
+        result = comfyui.run(with_lora(graph("fused.safetensors", precision=precision), tensors))
         assert relative_error(result.latent(), expected) < bound
 
 
-def test_loras_stack_at_any_strength(host, oracle, weights, with_lora):
+def test_loras_stack_at_any_strength(comfyui, oracle, weights, with_lora):
     first, second = adapter(weights), adapter(weights, diff, [*BLOCK_LAYERS, "transformer_blocks.0.attn.norm_q"])
     stacked = with_lora(with_lora(graph(precision="exact"), first[0], 1.7), second[0], -0.4)
-    assert relative_error(host.run(stacked).latent(), merged(oracle, (1.7, first[1]), (-0.4, second[1]))) < 1e-3
+    assert relative_error(comfyui.run(stacked).latent(), merged(oracle, (1.7, first[1]), (-0.4, second[1]))) < 1e-3
 
 
-def test_every_spelling_on_either_layout_gives_one_result(host, weights, with_lora):
+def test_every_spelling_on_either_layout_gives_one_result(comfyui, weights, with_lora):
     fused, _ = adapter(fuse_mlp(weights), lora, [f"{MLP}.gate_up"])
     (whole,) = fused.values()
     halves = zip(("gate_layer", "proj"), whole["lora_up.weight"].chunk(2), strict=True)
     split = {f"{MLP}.{name}": whole | {"lora_up.weight": up} for name, up in halves}
     prefixes = ["transformer.", "diffusion_model.", "lora_unet_", "lycoris_", ""]
-    # A host that knows Qwen-Image-2.1 maps `gate_up` itself under two prefixes only.
-    fused_prefixes = prefixes[1:3] if "TextEncodeQwenImage21" in host.request("/object_info") else prefixes
+    # A ComfyUI that knows Qwen-Image-2.1 maps `gate_up` itself under two prefixes only.
+    fused_prefixes = prefixes[1:3] if "TextEncodeQwenImage21" in comfyui.request("/object_info") else prefixes
     results = [
-        host.run(with_lora(graph(name, precision="exact", steps=1), tensors, prefix=prefix)).latent()
+        comfyui.run(with_lora(graph(name, precision="exact", steps=1), tensors, prefix=prefix)).latent()
         for name in ("small.safetensors", "fused.safetensors")
         for tensors, its_prefixes in ((split, prefixes), (fused, fused_prefixes))
         for prefix in its_prefixes
     ]
     assert max(relative_error(result, results[0]) for result in results) < 1e-5
-    assert relative_error(host.run(graph(precision="exact", steps=1)).latent(), results[0]) > 0.01
+    assert relative_error(comfyui.run(graph(precision="exact", steps=1)).latent(), results[0]) > 0.01
 
 
 @pytest.mark.parametrize("name", ["small.safetensors", "fused-int8.safetensors"])
-def test_equal_settings_give_equal_bits(host, weights, with_lora, name):
-    (a, _), (b, _) = adapter(weights), adapter(weights, lokr, BLOCK_LAYERS[:1] + END_LAYERS)
+def test_equal_settings_give_equal_bits(comfyui, weights, with_lora, name):
+    (a, _), (b, _) = adapter(weights), adapter(weights, lokr, BLOCK_LAYERS[:1] + OUTER_LAYERS)
 
     def run(tensors=None):
-        return host.run(with_lora(graph(name), tensors) if tensors else graph(name)).latent()
+        return comfyui.run(with_lora(graph(name), tensors) if tensors else graph(name)).latent()
 
     none, first, again, other, back = run(), run(a), run(a), run(b), run()
     assert torch.equal(first, again)
     assert torch.equal(none, back)
     assert min(relative_error(x, y) for x, y in itertools.combinations([none, first, other], 2)) > 0.01
     for tensors, expected in ((a, first), (a, first), (None, none)):
-        unload(host, graph(name))
+        unload(comfyui, graph(name))
         assert torch.equal(run(tensors), expected)
 
 
-def test_a_change_under_half_a_step_reaches_the_picture_from_an_int8_file(host, oracle, weights, with_lora):
+def test_a_change_under_half_a_step_reaches_the_picture_from_an_int8_file(comfyui, oracle, weights, with_lora):
     layers = [key.removesuffix(".weight") for key, w in weights.items() if "blocks" in key and w.ndim == 2]
     # A step is about 1 / 42 of a weight's deviation.
     changes = {
@@ -152,24 +152,24 @@ def test_a_change_under_half_a_step_reaches_the_picture_from_an_int8_file(host, 
     }
     tensors = {layer: {"diff": change} for layer, change in changes.items()}
     effect = merged(oracle, (1, {f"{layer}.weight": c for layer, c in changes.items()})) - sampled_by_diffusers(oracle)
-    plus, minus = (host.run(with_lora(graph("fused-int8.safetensors"), tensors, s)).latent() for s in (1.0, -1.0))
+    plus, minus = (comfyui.run(with_lora(graph("fused-int8.safetensors"), tensors, s)).latent() for s in (1.0, -1.0))
     assert 0.7 < ((plus - minus) / 2 * effect).sum() / effect.square().sum() < 1.3
 
 
-def test_a_new_seed_opens_no_file_and_builds_nothing(host, weights, with_lora):
+def test_a_new_seed_opens_no_file_and_builds_nothing(comfyui, weights, with_lora):
     job = with_lora(graph(), adapter(weights)[0])
-    assert "a model file is opened" in host.run(job).log
+    assert "a model file is opened" in comfyui.run(job).log
     for seed in (1, 2):
         job["sampler"]["inputs"]["seed"] = seed
-        result = host.run(job)
+        result = comfyui.run(job)
         assert "a model file is opened" not in result.log
         assert {(node, total) for node, _, total in result.progress} == {("sampler", 4)}
-        unload(host, job)
+        unload(comfyui, job)
 
 
-def test_merging_another_models_weights_in_is_right(host, oracle):
+def test_merging_another_models_weights_in_is_right(comfyui, oracle):
     expected = merged(oracle, (-0.5, {"proj_out.weight": oracle.proj_out.weight}))
-    assert relative_error(host.run(patched("merge", precision="exact")).latent(), expected) < 1e-3
+    assert relative_error(comfyui.run(patched("merge", precision="exact")).latent(), expected) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -184,24 +184,24 @@ def test_merging_another_models_weights_in_is_right(host, oracle):
         ({"double_blocks.0.img_attn.qkv": lora(torch.ones(8, 8))[0]}, "No key of this LoRA names a layer"),
     ],
 )
-def test_a_lora_that_does_not_fit_is_an_error_and_spoils_nothing(host, weights, with_lora, tensors, message):
-    expected = host.run(graph()).latent()
-    assert message in host.run(with_lora(with_lora(graph(), adapter(weights)[0]), tensors)).error
-    assert torch.equal(host.run(graph()).latent(), expected)
+def test_a_lora_that_does_not_fit_is_an_error_and_spoils_nothing(comfyui, weights, with_lora, tensors, message):
+    expected = comfyui.run(graph()).latent()
+    assert message in comfyui.run(with_lora(with_lora(graph(), adapter(weights)[0]), tensors)).error
+    assert torch.equal(comfyui.run(graph()).latent(), expected)
 
 
-def test_a_key_for_no_layer_is_named_on_the_loras_node(host, weights, with_lora):
-    result = host.run(with_lora(graph(), adapter(weights)[0] | {"no_such_layer": diff(torch.ones(2))[0]}))
+def test_a_key_for_no_layer_is_named_on_the_loras_node(comfyui, weights, with_lora):
+    result = comfyui.run(with_lora(graph(), adapter(weights)[0] | {"no_such_layer": diff(torch.ones(2))[0]}))
     (warning,) = result.warnings
     assert warning.endswith("have no effect: diffusion_model.no_such_layer.diff")
-    assert not host.run(with_lora(graph(), adapter(weights)[0])).warnings
+    assert not comfyui.run(with_lora(graph(), adapter(weights)[0])).warnings
 
 
-def test_a_node_that_calls_the_model_itself_gets_its_own_clones_weights(host, weights, with_lora):
+def test_a_node_that_calls_the_model_itself_gets_its_own_clones_weights(comfyui, weights, with_lora):
     def called(job):
         job = described(job)
         job["report"]["class_type"] = "StandInCallModel"
-        return re.search(r"velocity (\S+)", host.run(job).log)[1]
+        return re.search(r"velocity (\S+)", comfyui.run(job).log)[1]
 
     patched_job = with_lora(graph(), adapter(weights)[0])
     plain, first, back, second = called(graph()), called(patched_job), called(graph()), called(patched_job)

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from quickdit.engine.qwen_image21.benchmark.stock import as_kitchens
 from quickdit.kernels.operations import operations_for
-from quickdit.tests.support.comfyui import Host
+from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx
@@ -31,7 +31,7 @@ def assert_within(bound, result, peer, expected, most=0.1):
         assert 0 < ours <= bound * theirs < most
 
 
-def with_lora(host, graph):
+def with_lora(comfyui, graph):
     torch.manual_seed(0)
     shapes = {"attn1.to_q": (256, 256), "audio_to_video_attn.to_out.0": (256, 256), "ff.net.0.proj": (1024, 256)}
     lora = {"diffusion_model.transformer_blocks.1.audio_ff.net.2.diff_b": torch.randn(256)}
@@ -41,95 +41,103 @@ def with_lora(host, graph):
             f"{stem}.lora_B.weight": torch.randn(rows, 4) / 6,
             f"{stem}.lora_A.weight": torch.randn(4, columns) / 6,
         }
-    if not (path := host.base / "models" / "loras" / "ltx.safetensors").exists():
+    if not (path := comfyui.base / "models" / "loras" / "ltx.safetensors").exists():
         save_file(lora, path)
     return through(graph, "LoraLoaderModelOnly", lora_name=path.name, strength_model=1.0)
 
 
 @pytest.mark.parametrize("name", [FLOAT, INT8])
-def test_int8_errs_no_more_than_stock_int8_with_all_28_linears_a_block_on_our_kernels(host, name):
+def test_int8_errs_no_more_than_stock_int8_with_all_28_linears_a_block_on_our_kernels(comfyui, name):
     size = {"frames": 4, "side": 8}
-    expected, peer = (host.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
-    result = host.run(ltx_graph(name, attention="exact", sha256=sha256((host.models / name).read_bytes()), **size))
+    expected, peer = (comfyui.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
+    result = comfyui.run(
+        ltx_graph(name, attention="exact", sha256=sha256((comfyui.models / name).read_bytes()), **size)
+    )
     assert_within(1.1, result.latent(), peer, expected)
     assert re.fullmatch(rf"QuickDiT's int8 linears took {28 * 2 * 2} calls, on \w+ \w+", result.texts["sampler"])
 
 
-def test_a_long_clip_takes_8_bit_attention(host):
+def test_a_long_clip_takes_8_bit_attention(comfyui):
     size = {"frames": 8, "side": 32}
-    expected, peer = (host.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
-    result = host.run(ltx_graph(INT8, **size))
+    expected, peer = (comfyui.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
+    result = comfyui.run(ltx_graph(INT8, **size))
     assert_within(1.35, result.latent(), peer, expected)
     assert re.search("attention took 4 calls.* left 20 to ComfyUI: 20 for short sequences", result.texts["sampler"])
 
 
-def test_exact_is_stock_and_widens_an_int8_file(host):
-    expected, peer = (host.run(ltx_graph(file, stock=True)).latent() for file in (FLOAT, INT8))
-    assert torch.equal(host.run(ltx_graph(precision="exact")).latent(), expected)
-    assert_within(0.9, host.run(ltx_graph(INT8, precision="exact")).latent(), peer, expected)
+def test_exact_is_stock_and_widens_an_int8_file(comfyui):
+    expected, peer = (comfyui.run(ltx_graph(file, stock=True)).latent() for file in (FLOAT, INT8))
+    assert torch.equal(comfyui.run(ltx_graph(precision="exact")).latent(), expected)
+    assert_within(0.9, comfyui.run(ltx_graph(INT8, precision="exact")).latent(), peer, expected)
 
 
 @pytest.mark.parametrize("name", [FLOAT, INT8])
-def test_a_lora_and_offloading_work_as_on_stock(host, name):
-    expected, peer = (host.run(with_lora(host, ltx_graph(file, stock=True))).latent() for file in (FLOAT, INT8))
-    plain = host.run(ltx_graph(name)).latent()
+def test_a_lora_and_offloading_work_as_on_stock(comfyui, name):
+    expected, peer = (comfyui.run(with_lora(comfyui, ltx_graph(file, stock=True))).latent() for file in (FLOAT, INT8))
+    plain = comfyui.run(ltx_graph(name)).latent()
     assert min(errors(plain, expected)) > 0.1
-    assert_within(1.2, host.run(with_lora(host, ltx_graph(name))).latent(), peer, expected)
-    offloaded = host.run(through(with_lora(host, ltx_graph(name)), "StandInOffload"))
+    assert_within(1.2, comfyui.run(with_lora(comfyui, ltx_graph(name))).latent(), peer, expected)
+    offloaded = comfyui.run(through(with_lora(comfyui, ltx_graph(name)), "StandInOffload"))
     assert_within(1.2, offloaded.latent(), peer, expected)
-    assert torch.equal(host.run(through(ltx_graph(name), "StandInOffload")).latent(), plain)
+    assert torch.equal(comfyui.run(through(ltx_graph(name), "StandInOffload")).latent(), plain)
 
 
-def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_named(host):
-    assert "is not the pinned file" in host.run(ltx_graph(sha256="0" * 64)).error
+def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_named(comfyui):
+    assert "is not the pinned file" in comfyui.run(ltx_graph(sha256="0" * 64)).error
     layer = "transformer_blocks.0.ff.net.2"
-    mixed = {key: x for key, x in load_file(host.models / INT8).items() if f"{layer}.bias" in key or layer not in key}
-    mixed[f"model.diffusion_model.{layer}.weight"] = load_file(host.models / FLOAT)[f"{layer}.weight"]
-    result = host.run(ltx_graph(save_ltx(host, "ltx-mixed.safetensors", mixed)))
+    mixed = {
+        key: x for key, x in load_file(comfyui.models / INT8).items() if f"{layer}.bias" in key or layer not in key
+    }
+    mixed[f"model.diffusion_model.{layer}.weight"] = load_file(comfyui.models / FLOAT)[f"{layer}.weight"]
+    result = comfyui.run(ltx_graph(save_ltx(comfyui, "ltx-mixed.safetensors", mixed)))
     assert f"as they are not int8: {layer}" in result.warnings[0]
-    assert relative_error(result.latent(), host.run(ltx_graph(stock=True)).latent()) < 0.05
+    assert relative_error(result.latent(), comfyui.run(ltx_graph(stock=True)).latent()) < 0.05
 
 
-def test_mlps_run_in_panels_of_rows(host):
-    result = host.run(through(ltx_graph(INT8), "StandInPanelRows", rows=20))
-    # 48 video rows are three panels, so two more calls of two linears, in two blocks and two steps.
+def test_mlps_run_in_chunks_of_rows(comfyui):
+    result = comfyui.run(through(ltx_graph(INT8), "StandInChunkRows", rows=20))
+    # 48 video rows are three chunks, so two more calls of two linears, in two blocks and two steps.
     assert f"took {(28 + 2 * 2) * 2 * 2} calls" in result.texts["sampler"]
-    assert relative_error(result.latent(), host.run(ltx_graph(INT8)).latent()) < 1e-3
+    assert relative_error(result.latent(), comfyui.run(ltx_graph(INT8)).latent()) < 1e-3
 
 
-def test_a_dropped_model_frees_its_weights_at_once(host):
+def test_a_dropped_model_frees_its_weights_at_once(comfyui):
     job = {"model": ltx_graph(INT8)["model"], "drop": node("StandInDropCopy", model=["model", 0])}
-    assert re.search(r"(\d+) layers outlive", host.run(job).log)[1] == "0"
+    assert re.search(r"(\d+) layers outlive", comfyui.run(job).log)[1] == "0"
 
 
 @pytest.mark.parametrize("source, prefix", [(FLOAT, "diffusion_model."), (INT8, "transformer.")])
-def test_any_key_prefix_gives_the_same_clip(host, source, prefix):
-    tensors = {prefix + k.removeprefix("model.diffusion_model."): x for k, x in load_file(host.models / source).items()}
+def test_any_key_prefix_gives_the_same_clip(comfyui, source, prefix):
+    tensors = {
+        prefix + k.removeprefix("model.diffusion_model."): x for k, x in load_file(comfyui.models / source).items()
+    }
     markers = [key for key in tensors if key.endswith(".comfy_quant")]
     layers = {key.removesuffix(".comfy_quant"): json.loads(bytes(tensors.pop(key).tolist())) for key in markers}
     listed = {"_quantization_metadata": json.dumps({"layers": layers})} if layers else {}
-    job = ltx_graph(save_ltx(host, f"{prefix}safetensors", tensors, **listed))
-    assert torch.equal(host.run(job).latent(), host.run(ltx_graph(source)).latent())
+    job = ltx_graph(save_ltx(comfyui, f"{prefix}safetensors", tensors, **listed))
+    assert torch.equal(comfyui.run(job).latent(), comfyui.run(ltx_graph(source)).latent())
 
 
-def test_a_missing_layer_is_named_and_an_fp8_file_gets_one_notice(host):
-    key, tensors = "transformer_blocks.1.attn1.to_v.weight", load_file(host.models / FLOAT)
-    job = ltx_graph(save_ltx(host, "ltx-cut.safetensors", {k: x for k, x in tensors.items() if k != key}))
-    assert f"{key} is missing" in host.run(job).error
-    fp8 = ltx_graph(save_ltx(host, "ltx-fp8.safetensors", {k: x.to(torch.float8_e4m3fn) for k, x in tensors.items()}))
-    notices = " ".join(host.run(fp8).shown)
+def test_a_missing_layer_is_named_and_an_fp8_file_gets_one_notice(comfyui):
+    key, tensors = "transformer_blocks.1.attn1.to_v.weight", load_file(comfyui.models / FLOAT)
+    job = ltx_graph(save_ltx(comfyui, "ltx-cut.safetensors", {k: x for k, x in tensors.items() if k != key}))
+    assert f"{key} is missing" in comfyui.run(job).error
+    fp8 = ltx_graph(
+        save_ltx(comfyui, "ltx-fp8.safetensors", {k: x.to(torch.float8_e4m3fn) for k, x in tensors.items()})
+    )
+    notices = " ".join(comfyui.run(fp8).shown)
     assert "not int8" in notices
     assert "int8 linears" not in notices
 
 
 @needs_gpu
 @pytest.mark.parametrize("arguments", [[], ["--disable-dynamic-vram", "--novram"]], ids=["default", "no VRAM"])
-def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(host, tmp_path, arguments):
+def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(comfyui, tmp_path, arguments):
     size = {"frames": 8, "side": 32}
-    expected = host.run(with_lora(host, ltx_graph(stock=True, **size))).latent()
-    with Host(tmp_path, arguments) as other:
+    expected = comfyui.run(with_lora(comfyui, ltx_graph(stock=True, **size))).latent()
+    with ComfyUI(tmp_path, arguments) as other:
         for name in (FLOAT, INT8):
-            (other.models / name).symlink_to(host.models / name)
+            (other.models / name).symlink_to(comfyui.models / name)
         peer = other.run(with_lora(other, ltx_graph(INT8, stock=True, **size))).latent()
         for name in (FLOAT, INT8):
             result = other.run(with_lora(other, ltx_graph(name, **size)))
@@ -143,11 +151,11 @@ def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(host, tmp_path, argum
 
 
 @pytest.mark.parametrize("precision", ["mxfp8", "int4", "int4-a4"])
-def test_the_other_precisions_take_every_linear_a_lora_and_offloading(host, precision):
+def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, precision):
     """Their error is held against that of comfy-kitchen's weights in stock's nearest format, decoded to float."""
     if precision == "mxfp8" and not operations_for(DEVICE).tuning.fast_fp8:
         pytest.skip("this GPU runs it as int8")
-    weights, job = load_file(host.models / FLOAT), partial(ltx_graph, precision=precision)
+    weights, job = load_file(comfyui.models / FLOAT), partial(ltx_graph, precision=precision)
     stored = quantized_by_kitchen(weights, precision)
     # Scales as bytes: under dynamic VRAM, 0.30 cannot open a file that has E8M0 tensors.
     stored |= {key: x.view(torch.uint8) for key, x in stored.items() if x.dtype == torch.float8_e8m0fnu}
@@ -157,33 +165,38 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(host, prec
         else x
         for k, x in weights.items()
     }
-    decoded = save_ltx(host, f"decoded-{precision}.safetensors", {k: x.contiguous() for k, x in rounded.items()})
+    decoded = save_ltx(comfyui, f"decoded-{precision}.safetensors", {k: x.contiguous() for k, x in rounded.items()})
     for change in (lambda _, graph: graph, with_lora):
-        expected, peer = (host.run(change(host, ltx_graph(file, stock=True))).latent() for file in (FLOAT, decoded))
-        result = host.run(change(host, job()))
+        expected, peer = (
+            comfyui.run(change(comfyui, ltx_graph(file, stock=True))).latent() for file in (FLOAT, decoded)
+        )
+        result = comfyui.run(change(comfyui, job()))
         assert_within(2, result.latent(), peer, expected, most=0.4)
         assert f"{precision} linears took {28 * 2 * 2} calls" in result.texts["sampler"]
-    assert torch.equal(host.run(through(job(), "StandInOffload")).latent(), host.run(job()).latent())
+    assert torch.equal(comfyui.run(through(job(), "StandInOffload")).latent(), comfyui.run(job()).latent())
     saving = {"model": job()["model"], "save": node("ModelSave", model=["model", 0], filename_prefix="ltx")}
     # Under dynamic VRAM, 0.30 fails by itself on any weight that is stored in integers, before it asks.
-    assert re.search("saving LTX in any precision but int8|floating point and complex", host.run(saving).error)
+    assert re.search("saving LTX in any precision but int8|floating point and complex", comfyui.run(saving).error)
 
-    name, expected = save_ltx(host, f"ltx-{precision}.safetensors", stored), host.run(ltx_graph(decoded, stock=True))
-    own = host.run(ltx_graph(name))
+    name, expected = (
+        save_ltx(comfyui, f"ltx-{precision}.safetensors", stored),
+        comfyui.run(ltx_graph(decoded, stock=True)),
+    )
+    own = comfyui.run(ltx_graph(name))
     assert own.error is None
-    in_float = 0.012 if torch.cuda.is_available() else 1e-4  # on a GPU the host runs a quantized file in bf16
+    in_float = 0.012 if torch.cuda.is_available() else 1e-4  # on a GPU ComfyUI runs a quantized file in bf16
     assert re.search(
         f"int4(-a4)? linears took {28 * 2 * 2}" if "int4" in precision else "mxfp8 l", own.texts["sampler"]
     )
     assert relative_error(own.latent(), expected.latent()) < {"mxfp8": 0.04, "int4": 0.02, "int4-a4": 0.12}[precision]
-    assert relative_error(host.run(ltx_graph(name, precision="exact")).latent(), expected.latent()) < in_float
-    again = host.run(ltx_graph(name, precision="int8"))
+    assert relative_error(comfyui.run(ltx_graph(name, precision="exact")).latent(), expected.latent()) < in_float
+    again = comfyui.run(ltx_graph(name, precision="int8"))
     assert f"which is precision {precision}, to int8" in again.warnings[0]
     assert relative_error(again.latent(), expected.latent()) < 0.02
 
 
-def test_a_few_int4_layers_in_an_int8_file_are_read_on_any_host(host):
-    weights = load_file(host.models / FLOAT)
+def test_a_few_int4_layers_in_an_int8_file_are_read_on_any_comfyui(comfyui):
+    weights = load_file(comfyui.models / FLOAT)
     few = {key: weights.pop(key) for key in list(weights) if ".0.ff." in key}
-    name = save_ltx(host, "ltx-few.safetensors", quantized_by_kitchen(weights) | quantized_by_kitchen(few, "int4"))
-    assert f"int8 linears took {28 * 2 * 2} calls" in host.run(ltx_graph(name)).texts["sampler"]
+    name = save_ltx(comfyui, "ltx-few.safetensors", quantized_by_kitchen(weights) | quantized_by_kitchen(few, "int4"))
+    assert f"int8 linears took {28 * 2 * 2} calls" in comfyui.run(ltx_graph(name)).texts["sampler"]

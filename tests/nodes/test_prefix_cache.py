@@ -7,7 +7,7 @@ import torch
 from quickdit.tests.support.small_jobs import EDIT, graph, unload
 from quickdit.tests.support.workflows import node, through
 
-RUN = 2 * 2 * 128 * 128  # about what one block keeps of a short prefix: two heads of keys and values, in one tile
+SEGMENT = 2 * 2 * 128 * 128  # about what one block keeps of a short prefix: two heads of keys and values, in one tile
 
 
 def cached(device, dtype="default", **options):
@@ -27,96 +27,96 @@ def with_prompt(job, seed):
     return job | {"positive": node("StandInTextEncode", **job["positive"]["inputs"] | {"seed": seed})}
 
 
-def run_counting(host, job):
+def run_counting(comfyui, job):
     """The result, and how many prompts were prefilled: each has q and k in two blocks."""
-    result = host.run(through(job, "StandInPatch", kind="log rows"))
+    result = comfyui.run(through(job, "StandInPatch", kind="log rows"))
     return result, sum(rows != "36" for rows in re.findall(r"RoPE on (\d+) rows", result.log)) // 4
 
 
-def measured(host):
+def measured(comfyui):
     job = graph()
     measure = node("StandInMeasure", model=["model", 0], run=job["positive"]["inputs"]["run"])
-    return json.loads(re.search(r"measured (.*)", host.run({"model": job["model"], "measure": measure}).log)[1])
+    return json.loads(re.search(r"measured (.*)", comfyui.run({"model": job["model"], "measure": measure}).log)[1])
 
 
 @pytest.fixture(autouse=True)
-def empty_cache(host):
-    unload(host, graph())
+def empty_cache(comfyui):
+    unload(comfyui, graph())
 
 
 @pytest.mark.parametrize("lengths", [(9, 9, 9), (9, 14, 6)])
 @pytest.mark.parametrize("precision", ["int8", "exact"])
-def test_prompts_in_any_order_equal_the_cache_turned_off(host, lengths, precision):
+def test_prompts_in_any_order_equal_the_cache_turned_off(comfyui, lengths, precision):
     options = [{"text": length, "steps": 2, "precision": precision, **EDIT} for length in lengths]
-    expected = [host.run(with_prompt(cached("off", **options[i]), i)).latent() for i in range(3)]
-    runs = [(i, *run_counting(host, with_prompt(graph(**options[i]), i))) for i in (0, 1, 1, 0, 2, 0)]
+    expected = [comfyui.run(with_prompt(cached("off", **options[i]), i)).latent() for i in range(3)]
+    runs = [(i, *run_counting(comfyui, with_prompt(graph(**options[i]), i))) for i in (0, 1, 1, 0, 2, 0)]
     assert all(torch.equal(result.latent(), expected[i]) for i, result, _ in runs)
     assert [prefills for *_, prefills in runs] == [1, 1, 0, 0, 1, 0]
 
 
-def test_a_new_seed_sampler_or_batch_does_no_prefill_even_after_an_eviction(host):
-    assert run_counting(host, graph(cfg=4.0, batch=2, **EDIT))[1] == 2
-    before, job = measured(host), graph(seed=1, steps=3, cfg=4.0, **EDIT)
-    assert before["size"] == before["loaded"] > 3.9e6 + before["resident"] > 3.9e6 + 4 * RUN * 0.7
+def test_a_new_seed_sampler_or_batch_does_no_prefill_even_after_an_eviction(comfyui):
+    assert run_counting(comfyui, graph(cfg=4.0, batch=2, **EDIT))[1] == 2
+    before, job = measured(comfyui), graph(seed=1, steps=3, cfg=4.0, **EDIT)
+    assert before["size"] == before["loaded"] > 3.9e6 + before["resident"] > 3.9e6 + 4 * SEGMENT * 0.7
     job["sampler"]["inputs"]["sampler_name"] = "heun"
-    assert run_counting(host, evicted(job))[1] == 0
-    after = measured(host)
+    assert run_counting(comfyui, evicted(job))[1] == 0
+    after = measured(comfyui)
     assert (after["loaded"], after["resident"], after["cache"]) == (0, 0, before["cache"])
-    result, prefills = run_counting(host, graph(seed=2, **EDIT))
+    result, prefills = run_counting(comfyui, graph(seed=2, **EDIT))
     assert prefills == 0
-    assert measured(host)["resident"] == before["resident"] // 2
-    assert torch.equal(result.latent(), host.run(cached("off", seed=2, **EDIT)).latent())
+    assert measured(comfyui)["resident"] == before["resident"] // 2
+    assert torch.equal(result.latent(), comfyui.run(cached("off", seed=2, **EDIT)).latent())
 
 
 @pytest.mark.parametrize("is_evicted", [False, True])
-def test_free_drops_it(host, is_evicted):
+def test_free_drops_it(comfyui, is_evicted):
     job = evicted(graph()) if is_evicted else graph()
-    host.run(job)
-    assert measured(host)["cache"]
-    unload(host, job)
-    assert measured(host)["cache"] == 0
+    comfyui.run(job)
+    assert measured(comfyui)["cache"]
+    unload(comfyui, job)
+    assert measured(comfyui)["cache"] == 0
 
 
-def test_in_ram_it_stays_within_its_budget_when_jobs_finish_or_are_interrupted(host):
-    budget, expected = 5 * RUN, host.run(cached("off")).latent()
+def test_in_ram_it_stays_within_its_budget_when_jobs_finish_or_are_interrupted(comfyui):
+    budget, expected = 5 * SEGMENT, comfyui.run(cached("off")).latent()
     for seed in (3, 4, 5, 6):
         job = with_prompt(limited(cached("cpu", cfg=4.0, steps=1000 if seed % 2 else 2), budget=budget), seed)
-        assert host.run(job, interrupt_at=("sampler", 1) if seed % 2 else None).interrupted == bool(seed % 2)
-        figures = measured(host)
+        assert comfyui.run(job, interrupt_at=("sampler", 1) if seed % 2 else None).interrupted == bool(seed % 2)
+        figures = measured(comfyui)
         assert (figures["resident"], 0 < figures["cache"] <= budget) == (0, True)
-    result = host.run(cached("cpu"))
+    result = comfyui.run(cached("cpu"))
     assert torch.equal(result.latent(), expected)
     assert not result.warnings
-    unload(host, graph())
-    assert measured(host)["cache"] == 0
+    unload(comfyui, graph())
+    assert measured(comfyui)["cache"] == 0
 
 
-def test_a_job_larger_than_the_budget_prefills_once_and_leaves_nothing(host):
-    assert run_counting(host, limited(graph(cfg=4.0), budget=100))[1] == 2
-    assert measured(host)["cache"] == 0
+def test_a_job_larger_than_the_budget_prefills_once_and_leaves_nothing(comfyui):
+    assert run_counting(comfyui, limited(graph(cfg=4.0), budget=100))[1] == 2
+    assert measured(comfyui)["cache"] == 0
 
 
 @pytest.mark.parametrize("limits, notice", [({}, "short of VRAM"), ({"ram": 0}, "together cannot hold it")])
-def test_ten_references_and_too_little_memory_give_the_same_picture_and_one_notice(host, limits, notice):
+def test_ten_references_and_too_little_memory_give_the_same_picture_and_one_notice(comfyui, limits, notice):
     options = {"references": [[4, 5]] * 10, "cfg": 4.0}
-    result = host.run(limited(graph(**options), vram=RUN, **limits))
+    result = comfyui.run(limited(graph(**options), vram=SEGMENT, **limits))
     assert [notice in text for text in result.warnings] == [True]
-    assert torch.equal(result.latent(), host.run(graph(**options)).latent())
+    assert torch.equal(result.latent(), comfyui.run(graph(**options)).latent())
 
 
 @pytest.mark.parametrize("dtype, attention, notices", [("int8", "8bit", 0), ("int4", "8bit", 1), ("int8", "exact", 1)])
-def test_a_dtype_that_cannot_be_matched_gets_one_notice(host, dtype, attention, notices):
-    assert len(host.run(cached("auto", dtype, attention=attention)).warnings) == notices
+def test_a_dtype_that_cannot_be_matched_gets_one_notice(comfyui, dtype, attention, notices):
+    assert len(comfyui.run(cached("auto", dtype, attention=attention)).warnings) == notices
 
 
 @pytest.mark.parametrize("kind, message", [("raise", "a planted fault"), ("nan in prefill", "prefill gave NaN")])
-def test_a_fault_in_prefill_leaves_nothing_in_it(host, kind, message):
-    assert message in host.run(through(graph(), "StandInPatch", kind=kind)).error
-    assert measured(host)["cache"] == 0
-    assert torch.equal(host.run(graph()).latent(), host.run(cached("off")).latent())
+def test_a_fault_in_prefill_leaves_nothing_in_it(comfyui, kind, message):
+    assert message in comfyui.run(through(graph(), "StandInPatch", kind=kind)).error
+    assert measured(comfyui)["cache"] == 0
+    assert torch.equal(comfyui.run(graph()).latent(), comfyui.run(cached("off")).latent())
 
 
-def test_after_running_out_of_memory_the_next_job_is_right(host):
-    expected = host.run(graph(**EDIT)).latent()
-    assert "memory" in host.run(through(graph(**EDIT), "StandInPatch", kind="out of memory")).error
-    assert torch.equal(host.run(graph(**EDIT)).latent(), expected)
+def test_after_running_out_of_memory_the_next_job_is_right(comfyui):
+    expected = comfyui.run(graph(**EDIT)).latent()
+    assert "memory" in comfyui.run(through(graph(**EDIT), "StandInPatch", kind="out of memory")).error
+    assert torch.equal(comfyui.run(graph(**EDIT)).latent(), expected)

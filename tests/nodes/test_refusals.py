@@ -58,18 +58,18 @@ ROUTES = {
 
 
 @pytest.mark.parametrize("name", ROUTES)
-def test_refused_by_name(host, name):
+def test_refused_by_name(comfyui, name):
     lora = {
         f"transformer.{LAYER}.lora_A.weight": torch.ones(4, 256),
         f"transformer.{LAYER}.lora_B.weight": torch.ones(256, 4),
     }
-    save_file(lora, host.base / "models" / "loras" / LORA["lora_name"])
-    expected = host.run(graph()).latent()
-    assert f"QuickDiT does not support {name}" in host.run(ROUTES[name]()).error
-    assert torch.equal(host.run(graph()).latent(), expected)
+    save_file(lora, comfyui.base / "models" / "loras" / LORA["lora_name"])
+    expected = comfyui.run(graph()).latent()
+    assert f"QuickDiT does not support {name}" in comfyui.run(ROUTES[name]()).error
+    assert torch.equal(comfyui.run(graph()).latent(), expected)
 
 
-def test_a_patch_outside_the_denoiser_is_honoured(host):
+def test_a_patch_outside_the_denoiser_is_honoured(comfyui):
     plain = small_jobs.graph()
     shifted = through(plain, "ModelSamplingAuraFlow", shift=5.0)
-    assert not torch.equal(host.run(shifted).latent(), host.run(plain).latent())
+    assert not torch.equal(comfyui.run(shifted).latent(), comfyui.run(plain).latent())

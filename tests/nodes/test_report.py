@@ -6,8 +6,8 @@ from quickdit.tests.support.small_jobs import graph
 from quickdit.tests.support.workflows import node, through
 
 
-def report_of(host, job):
-    result = host.run(
+def report_of(comfyui, job):
+    result = comfyui.run(
         job | {"report": node("QuickDiTReport", model=job["sampler"]["inputs"]["model"], after=["sampler", 0])}
     )
     assert result.error is None
@@ -15,38 +15,38 @@ def report_of(host, job):
 
 
 @pytest.fixture
-def breaking(host):
+def breaking(comfyui):
     def plant(operation):
-        assert host.run({"break": node("StandInBreak", operation=operation)}).error is None
+        assert comfyui.run({"break": node("StandInBreak", operation=operation)}).error is None
 
     yield plant
     plant("")
 
 
-def test_it_has_the_machine_the_checks_the_file_and_what_the_job_really_used(host, checkpoint):
-    text = report_of(host, through(graph(precision="int4", attention="exact"), "QuickDiTAttention"))
+def test_it_has_the_machine_the_checks_the_file_and_what_the_job_really_used(comfyui, checkpoint):
+    text = report_of(comfyui, through(graph(precision="int4", attention="exact"), "QuickDiTAttention"))
     assert all(fact in text for fact in ("driver: ", "torch: ", "expand_int4 passed", sha256(checkpoint.read_bytes())))
     assert "Precision int4, attention exact. int4 was asked for by name" in text
     assert "Qwen-Image-2.1: precision int4, attention 8bit" in text.split("Last job")[1]
-    assert "Last job" in host.run({"report": node("QuickDiTReport")}).texts["report"]
+    assert "Last job" in comfyui.run({"report": node("QuickDiTReport")}).texts["report"]
 
 
 @pytest.mark.usefixtures("ltx_files")
-def test_another_job_replaces_the_last(host):
-    host.run(graph())
-    last_job = report_of(host, ltx_graph()).split("Last job")[1]
+def test_another_job_replaces_the_last(comfyui):
+    comfyui.run(graph())
+    last_job = report_of(comfyui, ltx_graph()).split("Last job")[1]
     assert "int8 linears took 112 calls" in last_job
     assert "24 for short sequences" in last_job
     assert "Qwen" not in last_job
 
 
-def test_a_failed_kernel_is_passed_over_under_auto_and_stops_a_job_that_names_it(host, fresh_copy, breaking):
+def test_a_failed_kernel_is_passed_over_under_auto_and_stops_a_job_that_names_it(comfyui, fresh_copy, breaking):
     breaking("int8_gemm")
-    text = report_of(host, graph(fresh_copy))
+    text = report_of(comfyui, graph(fresh_copy))
     assert "expected 64, found 0" in text
     assert "Qwen-Image-2.1: precision exact" in text  # this ComfyUI's own loader cannot open it
-    assert "cannot run int8: int8_gemm" in host.run(graph(fresh_copy, precision="int8")).error
+    assert "cannot run int8: int8_gemm" in comfyui.run(graph(fresh_copy, precision="int8")).error
     breaking("attend")
     job = graph(fresh_copy, precision="int4")
-    assert "goes on with exact attention" in host.run(job).warnings[0]
-    assert "failed its self-check" in host.run(through(job, "QuickDiTAttention")).error
+    assert "goes on with exact attention" in comfyui.run(job).warnings[0]
+    assert "failed its self-check" in comfyui.run(through(job, "QuickDiTAttention")).error

@@ -43,7 +43,7 @@ def test_a_small_card_is_used_and_keeps_room_for_each_job(jobs):
         assert needed < job["free"] < needed + 1.2
 
 
-def test_the_hosts_flags_are_honoured(jobs):
+def test_comfyuis_flags_are_honoured(jobs):
     assert 5.25 < jobs["reserved"][0]["free"] < 6.5
     assert (jobs["no VRAM"][0]["weights"], jobs["no VRAM"][0]["prefix"]) == (0, 0)
 

@@ -60,7 +60,7 @@ class Result:
         return load_file(self._files("latents")[0])["latent_tensor"]
 
 
-class Host:
+class ComfyUI:
     def __init__(self, base, arguments=(), environment=None, editor=False, python=sys.executable):
         """With `editor`, it serves ComfyUI's real front end and has the nodes of `newer_nodes.py`."""
         self.base, self.models = base, base / "models" / "diffusion_models"

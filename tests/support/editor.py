@@ -13,19 +13,19 @@ SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Co
 
 
 @contextmanager
-def open_editor(host, width=1600, height=800):
+def open_editor(comfyui, width=1600, height=800):
     chromium = needed("chromium", "chromium-browser", "google-chrome")
-    host.request("/settings", SETTINGS)
+    comfyui.request("/settings", SETTINGS)
     with (
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=chromium, args=BROWSER_ARGUMENTS) as browser,
     ):
         page = browser.new_page(viewport={"width": width, "height": height}, locale="en-US", service_workers="block")
         page.set_default_timeout(WAIT_MS)
-        page.route(lambda url: not url.startswith(f"{host.url}/"), lambda route: route.abort())
-        page.goto(host.url)
+        page.route(lambda url: not url.startswith(f"{comfyui.url}/"), lambda route: route.abort())
+        page.goto(comfyui.url)
         page.wait_for_function("window.app?.extensionManager?.workflow.activeWorkflow")
-        yield Editor(page, host.plugin_name)
+        yield Editor(page, comfyui.plugin_name)
 
 
 class Editor:

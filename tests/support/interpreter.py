@@ -40,7 +40,7 @@ def create_descriptor_reduce(self, kind, descriptor, value, indices):
     return self.create_descriptor_store(descriptor, TensorHandle(rounded, value.dtype), indices)
 
 
-def mend():
+def fix():
     triton_launcher.launch = lambda kernel, grid, *positional, **named: kernel[grid](*positional, **named)
     interpreter._convert_float = convert_float
     InterpreterBuilder.create_dot = create_dot

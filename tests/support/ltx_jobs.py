@@ -19,8 +19,8 @@ def ltx_graph(name=FLOAT, stock=False, frames=3, side=4, **loader):
     }
 
 
-def save_ltx(host, name, tensors, **metadata):
+def save_ltx(comfyui, name, tensors, **metadata):
     """With the float file's config, which ComfyUI builds the model from."""
-    with safe_open(host.models / FLOAT, "pt") as file:
-        save_file(tensors, host.models / name, file.metadata() | metadata)
+    with safe_open(comfyui.models / FLOAT, "pt") as file:
+        save_file(tensors, comfyui.models / name, file.metadata() | metadata)
     return name

@@ -1,5 +1,5 @@
 """The signatures, and no more, of the nodes that our workflows use and ComfyUI 0.30 lacks, so that it can open and
-validate them. A host that has the real nodes keeps its own."""
+validate them. A ComfyUI that has the real nodes keeps its own."""
 
 from comfy_api.latest import ComfyExtension, io
 

@@ -19,20 +19,19 @@ import comfy.cli_args
 
 comfy.cli_args.args.cpu = True
 import comfy.latent_formats
-import comfy.model_management as host
+import comfy.model_management as management
 from comfy.sampler_helpers import estimate_memory
 
-from quickdit.engine.memory import offloading as shelf
-from quickdit.engine.memory import weights as residency
+from quickdit.engine.memory import offloading
+from quickdit.engine.memory import weights as offloaded_weights
 from quickdit.engine.qwen_image21 import memory
 from quickdit.engine.qwen_image21.config import Config
 from quickdit.engine.qwen_image21.denoiser import Denoiser
-from quickdit.engine.selection import Path
+from quickdit.engine.selection import Selection
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import fused
-from quickdit.nodes.qwen_image21 import model as host_model
-from quickdit.nodes.qwen_image21 import prefix_cache as caching
-from quickdit.nodes.qwen_image21.memory import HostRam
+from quickdit.nodes.qwen_image21 import model, prefix_cache
+from quickdit.nodes.qwen_image21.memory import ComfyUIRam
 from quickdit.nodes.qwen_image21.patcher import QuickDiTPatcher
 
 GIB, CARD, TUNING = 2**30, torch.device("meta"), TUNINGS[89]
@@ -44,50 +43,50 @@ def model_on(free_gib):
         workspace_bytes=lambda edited: 0.6 * GIB,
         build=lambda parts, *_: ((part, "weights") for part in parts),
     )
-    weights = residency.Residency(source, CARD, HostRam())
-    denoiser = Denoiser(Config(), weights, fused(TUNING), Path("int8", "8bit", "", []), torch.bfloat16)
-    denoiser.prefill = lambda prompt, attending, runs, on_block: [runs.put(i, "run") for i in range(len(runs))]
+    weights = offloaded_weights.OffloadedWeights(source, CARD, ComfyUIRam())
+    denoiser = Denoiser(Config(), weights, fused(TUNING), Selection("int8", "8bit", "", []), torch.bfloat16)
+    denoiser.prefill = lambda prompt, attending, blocks, on_block: [blocks.put(i, "keys") for i in range(len(blocks))]
     denoiser.target_rope, denoiser.step = lambda prompt: None, lambda prefix, latent, *_: latent
-    patcher = QuickDiTPatcher(host_model.QuickDiTModel(denoiser), CARD, torch.device("cpu"))
+    patcher = QuickDiTPatcher(model.QuickDiTModel(denoiser), CARD, torch.device("cpu"))
 
     def get_free_memory(device=CARD, torch_free_too=False):
         free = 64 * GIB if device.type == "cpu" else free_gib * GIB - patcher.loaded_size()
         return (free, 0) if torch_free_too else free
 
-    host.get_free_memory = get_free_memory
-    host.current_loaded_models.clear()
+    management.get_free_memory = get_free_memory
+    management.current_loaded_models.clear()
     return patcher
 
 
 def job(patcher, references=0, side=64, prompts=1, cache="auto", controlnet=False, evict=False):
-    options = {caching.OPTION: {"device": cache}, "patches": {"post_input": [print] * controlnet}}
+    options = {prefix_cache.OPTION: {"device": cache}, "patches": {"post_input": [print] * controlnet}}
     pictures, texts = [torch.zeros(1, 64, 64, 64)] * references, [torch.full((1, 200, 4096), i) for i in (1.0, 2.0)]
     conds = {str(i): [{"cross_attn": text, "reference_latents": pictures}] for i, text in enumerate(texts[:prompts])}
 
     def load(patcher, *shapes, model_options):
         wanted, least = estimate_memory(patcher, *shapes)
-        host.load_models_gpu([patcher], memory_required=wanted, minimum_memory_required=least)
+        management.load_models_gpu([patcher], memory_required=wanted, minimum_memory_required=least)
 
-    host_model.prepare_job(load, patcher, [1, 64, side, side], conds, model_options={"transformer_options": options})
+    model.prepare_job(load, patcher, [1, 64, side, side], conds, model_options={"transformer_options": options})
     patcher.pre_run()
     module, weights = patcher.model.diffusion_model, patcher.model.denoiser.weights
     if controlnet:
-        host.load_models_gpu(host.loaded_models(only_currently_used=True))
+        management.load_models_gpu(management.loaded_models(only_currently_used=True))
     for sigma in [] if controlnet else [1.0, 0.5]:
         for text in texts[:prompts]:
             module(torch.zeros(1, 64, side, side), torch.tensor([sigma]), text, pictures, [], dict(options))
-    slots = weights.slot_bytes + max((entry.runs.slot_bytes for entry in module.cache._entries), default=0)
+    slots = weights.slot_bytes + max((entry.key_segments.slot_bytes for entry in module.cache._entries), default=0)
     sizes = {"weights": weights.resident_bytes, "prefix": module.cache.resident_bytes}
-    sizes["free"] = host.get_free_memory() - slots
+    sizes["free"] = management.get_free_memory() - slots
     result = {name: size / GIB for name, size in sizes.items()} | {"prefills": module.cache.prefills}
     patcher.cleanup()
     if evict:
-        host.free_memory(1e30, CARD)
+        management.free_memory(1e30, CARD)
     return result
 
 
 def run(free_gib, jobs, reserve_gib=0.4, state="NORMAL_VRAM"):
-    host.vram_state, host.EXTRA_RESERVED_VRAM = host.VRAMState[state], reserve_gib * GIB
+    management.vram_state, management.EXTRA_RESERVED_VRAM = management.VRAMState[state], reserve_gib * GIB
     patcher = model_on(free_gib)
     return [job(patcher, **options) for options in jobs]
 
@@ -95,8 +94,8 @@ def run(free_gib, jobs, reserve_gib=0.4, state="NORMAL_VRAM"):
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     comfy.latent_formats.QwenImage21 = comfy.latent_formats.LatentFormat
-    host.MIN_WEIGHT_MEMORY_RATIO, host.soft_empty_cache = 0, lambda *_, **__: None  # the first as on NVIDIA
-    host_model.QuickDiTModel.to, residency.running_on = lambda model, *_: model, contextlib.nullcontext
-    shelf.Parcel = lambda *_: SimpleNamespace(is_pinned=True, try_to_pin=lambda *_: None)
-    shelf.Shelf.fetch, caching.cache_budget = lambda *_: "part", lambda: 16 * GIB
+    management.MIN_WEIGHT_MEMORY_RATIO, management.soft_empty_cache = 0, lambda *_, **__: None  # the first as on NVIDIA
+    model.QuickDiTModel.to, offloaded_weights.running_on = lambda self, *_: self, contextlib.nullcontext
+    offloading.CpuCopy = lambda *_: SimpleNamespace(is_page_locked=True, try_to_page_lock=lambda *_: None)
+    offloading.OffloadedBlocks.fetch, prefix_cache.cache_budget = lambda *_: "part", lambda: 16 * GIB
     print(json.dumps({name: run(**scenario) for name, scenario in json.loads(sys.argv[1]).items()}))

@@ -50,7 +50,7 @@ def loading(name, **options):
     return described(graph(name, **options))
 
 
-def unload(host, job):
+def unload(comfyui, job):
     """ComfyUI frees between jobs. The one that waits for that has `job`'s MODEL, so that its cache keeps it."""
-    host.request("/free", {"unload_models": True})
-    host.run(described(job))
+    comfyui.request("/free", {"unload_models": True})
+    comfyui.run(described(job))

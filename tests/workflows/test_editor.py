@@ -12,8 +12,8 @@ from quickdit.tests.support.judge import describe
 
 
 @pytest.fixture
-def editor(editor_host):
-    with open_editor(editor_host) as opened:
+def editor(editor_server):
+    with open_editor(editor_server) as opened:
         yield opened
 
 

@@ -8,8 +8,8 @@ from quickdit.tests.support.judge import describe
 
 
 @pytest.fixture(scope="module")
-def object_info(editor_host):
-    return editor_host.request("/object_info")
+def object_info(editor_server):
+    return editor_server.request("/object_info")
 
 
 def declared(info):
@@ -26,12 +26,12 @@ def is_widget(kind):
     return isinstance(kind, list) or kind.split(",")[0] in ("INT", "FLOAT", "STRING", "COMBO", "COMFY_DYNAMICCOMBO_V3")
 
 
-def test_the_template_list_has_the_workflows(editor_host):
-    assert sorted(editor_host.request("/workflow_templates")[editor_host.plugin_name]) == shipped.NAMES
+def test_the_template_list_has_the_workflows(editor_server):
+    assert sorted(editor_server.request("/workflow_templates")[editor_server.plugin_name]) == shipped.NAMES
 
 
 @pytest.mark.parametrize("name", shipped.NAMES)
-def test_nodes_have_the_hosts_signatures(name, object_info):
+def test_nodes_have_comfyuis_signatures(name, object_info):
     for node, inputs in shipped.nodes(name):
         info = object_info[node["type"]]
         kinds = {name: kind for name, (kind, _) in declared(info).items()}
@@ -45,22 +45,24 @@ def test_nodes_have_the_hosts_signatures(name, object_info):
 
 
 @pytest.mark.parametrize("name", [name for name in shipped.NAMES if name != shipped.DEMO])
-def test_the_server_accepts_the_workflow_and_stops_at_an_empty_model_file(name, editor_host):
+def test_the_server_accepts_the_workflow_and_stops_at_an_empty_model_file(name, editor_server):
     graph = shipped.api_format(name)
-    result = editor_host.run(graph)
+    result = editor_server.run(graph)
     assert result.failed_node, result.error
     assert graph[result.failed_node]["class_type"].endswith("Loader"), result.error
 
 
-def test_the_demo_draws_its_prompt(editor_host):
-    assert describe(editor_host.run(shipped.api_format(shipped.DEMO)).pictures()[0]) == shipped.DEMO_PICTURE
+def test_the_demo_draws_its_prompt(editor_server):
+    assert describe(editor_server.run(shipped.api_format(shipped.DEMO)).pictures()[0]) == shipped.DEMO_PICTURE
 
 
-def test_every_node_has_a_help_page_and_every_input_a_tooltip(editor_host, object_info):
-    module = f"custom_nodes.{editor_host.plugin_name}"
+def test_every_node_has_a_help_page_and_every_input_a_tooltip(editor_server, object_info):
+    module = f"custom_nodes.{editor_server.plugin_name}"
     ours = {kind: declared(info) for kind, info in object_info.items() if info["python_module"] == module}
     for kind, inputs in ours.items():
-        with urllib.request.urlopen(f"{editor_host.url}/extensions/{editor_host.plugin_name}/docs/{kind}.md") as reply:
+        with urllib.request.urlopen(
+            f"{editor_server.url}/extensions/{editor_server.plugin_name}/docs/{kind}.md"
+        ) as reply:
             page = reply.read().decode()
         assert set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == set(inputs), kind
         assert [name for name, (_, options) in inputs.items() if not options.get("tooltip")] == [], kind

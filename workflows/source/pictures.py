@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from ...tests.support.comfyui import Host
+from ...tests.support.comfyui import ComfyUI
 from ...tests.support.editor import open_editor
 from .files import FOLDER
 
@@ -14,8 +14,8 @@ FILL_THE_WINDOW = "Object.assign(app.canvas.ds, {scale: 0.84, offset: [95, 280]}
 
 with (
     tempfile.TemporaryDirectory() as base,
-    Host(Path(base), editor=True) as host,
-    open_editor(host, 1600, 720) as editor,
+    ComfyUI(Path(base), editor=True) as comfyui,
+    open_editor(comfyui, 1600, 720) as editor,
 ):
     editor.open_template("quickdit_demo")
     Image.open(io.BytesIO(editor.run())).convert("RGB").save(FOLDER / "quickdit_demo.jpg", quality=90)

@@ -11,8 +11,8 @@ from torch import Tensor
 from ....kernels.operations import Operations
 from ...formats import FORMAT_OF_PRECISION, Quantized
 from ...memory.ram import Ram
-from ...memory.weights import Residency
-from ...selection import Path
+from ...memory.weights import OffloadedWeights
+from ...selection import Selection
 from .. import memory
 from ..config import Config
 from ..denoiser import Denoiser
@@ -61,14 +61,18 @@ class _Source:
     def build(
         self, parts: Sequence[int], edits: object, ops: Operations, device: torch.device
     ) -> Iterator[tuple[int, Any]]:
-        ends, *blocks = (
+        outer, *blocks = (
             read_part(self, i, self.config, self.precision, DTYPE, ops) for i in range(1 + self.config.blocks)
         )
-        yield from enumerate([ends, *blocks * self.repeats])
+        yield from enumerate([outer, *blocks * self.repeats])
 
 
-def model_of(layers: Mapping[str, Tensor], config: Config, repeats: int, path: Path, ops: Operations) -> Model:
-    weights = Residency(_Source(layers, config, repeats, path.precision), layers["img_in"].device, Ram())
+def model_of(
+    layers: Mapping[str, Tensor], config: Config, repeats: int, selection: Selection, ops: Operations
+) -> Model:
+    weights = OffloadedWeights(_Source(layers, config, repeats, selection.precision), layers["img_in"].device, Ram())
     weights.fit(math.inf)
     weights.complete(ops)
-    return Model(Denoiser(replace(config, blocks=config.blocks * repeats), weights, path.applied_to(ops), path, DTYPE))
+    return Model(
+        Denoiser(replace(config, blocks=config.blocks * repeats), weights, selection.applied_to(ops), selection, DTYPE)
+    )

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..block import Modulation
 from ..config import EPS, HEAD_DIM, Config
 from ..layout import Segment, Size, as_matrices, lay_out, rope_table
-from ..outer_layers import LAYER_OF_FIELD, Ends
+from ..outer_layers import LAYER_OF_FIELD, OuterLayers
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 # For each of our precisions, stock's nearest format: comfy-kitchen's layout, a file's marker, and the layout's options.
@@ -79,9 +79,9 @@ class Stock:
     ) -> None:
         """It runs the blocks that many times over."""
         self._config, self._weights, self._repeats = config, weights, repeats
-        self._ends = Ends(**{field: weights[f"{layer}.weight"] for field, layer in LAYER_OF_FIELD.items()})
+        self._outer = OuterLayers(**{field: weights[f"{layer}.weight"] for field, layer in LAYER_OF_FIELD.items()})
         self._attention = ck.int8_attention if int8_attention else F.scaled_dot_product_attention
-        self._zero = self._ends.image_in.new_zeros(1, 1, config.width)
+        self._zero = self._outer.image_in.new_zeros(1, 1, config.width)
 
     def _linear(self, layer: str, x: Tensor, swiglu: bool = False) -> Tensor:
         weight = self._weights[f"{layer}.weight"]
@@ -113,13 +113,13 @@ class Stock:
     def prefill(self, context: Tensor, target: Size, references: Sequence[Tensor], slots: Sequence[int]) -> StockPrefix:
         sizes = [(reference.shape[2], reference.shape[3]) for reference in references]
         segments, positions = lay_out(torch.ones(context.shape[1], dtype=torch.bool), sizes, slots, target)
-        prefix, text = StockPrefix([], _rotations(positions, context.device)), self._ends.embed_text(context[0])
+        prefix, text = StockPrefix([], _rotations(positions, context.device)), self._outer.embed_text(context[0])
         parts = [
-            text[s.text] if s.reference is None else self._ends.embed_image(references[s.reference][0])
+            text[s.text] if s.reference is None else self._outer.embed_image(references[s.reference][0])
             for s in segments
         ]
         x, rope = torch.cat(parts)[None], _rotations(torch.cat([s.positions for s in segments]), context.device)
-        modulation, _ = self._ends.modulate(self._ends.embed_time(torch.zeros(())))
+        modulation, _ = self._outer.modulate(self._outer.embed_time(torch.zeros(())))
         for index in range(self._config.blocks * self._repeats):
             self._block_(index, x, modulation, rope, partial(self._store_and_attend, prefix, segments))
         return prefix
@@ -142,8 +142,8 @@ class Stock:
         return _attend(self._attention, q, torch.cat([cached[0], k], 1), torch.cat([cached[1], v], 1))
 
     def step(self, prefix: StockPrefix, latent: Tensor, sigma: Tensor) -> Tensor:
-        x = self._ends.embed_image(latent[0])[None]
-        modulation, final_scale = self._ends.modulate(self._ends.embed_time(sigma[0]))
+        x = self._outer.embed_image(latent[0])[None]
+        modulation, final_scale = self._outer.modulate(self._outer.embed_time(sigma[0]))
         for index, cached in enumerate(prefix.layers):
             self._block_(index, x, modulation, prefix.target_rope, partial(self._attend_with, cached))
-        return self._ends.velocity(x[0], final_scale, (latent.shape[2], latent.shape[3]))[None]
+        return self._outer.velocity(x[0], final_scale, (latent.shape[2], latent.shape[3]))[None]

@@ -64,7 +64,7 @@ def decoded(path, shape):
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_of_any_size_decodes_as_in_comfy_kitchen(case, saved):
     sizes, multiple = random.Random(case), CASES[case][3]
-    # The last spans several panels, which start within a tile of swizzled scales.
+    # The last spans several chunks, which start within a tile of swizzled scales.
     for rows, columns in [(1, 1), (sizes.randint(2, 300), sizes.randint(2, 700)), (701, 1700)]:
         shape = (rows, columns + -columns % multiple)
         tensors, expected = written_by_kitchen(case, "a", torch.randn(shape) * torch.rand(rows, 1) ** 3)

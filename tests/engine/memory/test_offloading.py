@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quickdit.engine import load
-from quickdit.engine.memory.offloading import Shelf
+from quickdit.engine.memory.offloading import OffloadedBlocks
 from quickdit.engine.memory.ram import Ram
 from quickdit.engine.qwen_image21.config import Config
 from quickdit.kernels.common.tensors import Tensors
@@ -25,30 +25,30 @@ class Part(Tensors):
 
 
 class CountingRam(Ram):
-    pinned, limit = 0, 10 * SIZE
+    locked, limit = 0, 10 * SIZE
 
-    def pin(self, buffer, device):
-        if self.pinned + buffer.nbytes > self.limit:
+    def page_lock(self, buffer, device):
+        if self.locked + buffer.nbytes > self.limit:
             return False
-        self.pinned += buffer.nbytes
-        return super().pin(buffer, device)
+        self.locked += buffer.nbytes
+        return super().page_lock(buffer, device)
 
-    def unpin(self, buffer):
-        self.pinned -= buffer.nbytes
-        super().unpin(buffer)
+    def unlock(self, buffer):
+        self.locked -= buffer.nbytes
+        super().unlock(buffer)
 
 
 def filled(budget, ram=None):
-    shelf = Shelf([SIZE] * PARTS, DEVICE, ram or Ram())
-    shelf.fit(budget)
+    blocks = OffloadedBlocks([SIZE] * PARTS, DEVICE, ram or Ram())
+    blocks.fit(budget)
     for index in range(PARTS):
-        shelf.put(index, Part(index, torch.full((SIZE // 4,), float(index), device=DEVICE)))
-    return shelf
+        blocks.put(index, Part(index, torch.full((SIZE // 4,), float(index), device=DEVICE)))
+    return blocks
 
 
-def assert_whole(shelf):
+def assert_whole(blocks):
     """On a GPU the work lags far behind, so a copy that came too early would show."""
-    with shelf.in_turn() as parts:
+    with blocks.in_order() as parts:
         seen = []
         for part in parts:
             if DEVICE.type == "cuda":
@@ -59,50 +59,50 @@ def assert_whole(shelf):
 
 @pytest.mark.parametrize("held, staying", [(0, 0), (2.9, 0), (3, 1), (18, 16), (31.9, 29), (32, 32)])
 def test_a_budget_holds_what_stays_and_two_slots(held, staying):
-    for shelf in (filled(held * SIZE), filled(0), filled(math.inf)):
-        shelf.fit(held * SIZE)
-        assert (shelf.resident_bytes, shelf.streamed_bytes) == (staying * SIZE, (PARTS - staying) * SIZE)
-        assert_whole(shelf)
+    for blocks in (filled(held * SIZE), filled(0), filled(math.inf)):
+        blocks.fit(held * SIZE)
+        assert (blocks.resident_bytes, blocks.streamed_bytes) == (staying * SIZE, (PARTS - staying) * SIZE)
+        assert_whole(blocks)
 
 
 @pytest.mark.parametrize("streamed", [4, 8, 16])
 def test_parts_that_stream_lie_evenly_among_the_rest(streamed):
-    shelf = filled((PARTS - streamed + 2) * SIZE)
-    waiting = [index for index in range(PARTS) if shelf.fetch(index) is not shelf.fetch(index)]
+    blocks = filled((PARTS - streamed + 2) * SIZE)
+    waiting = [index for index in range(PARTS) if blocks.fetch(index) is not blocks.fetch(index)]
     assert {after - before for before, after in pairwise(waiting)} == {PARTS // streamed}
 
 
 def test_an_eviction_in_the_middle_of_a_pass_spoils_nothing():
-    shelf = filled(20 * SIZE)
-    with shelf.in_turn() as parts:
+    blocks = filled(20 * SIZE)
+    with blocks.in_order() as parts:
         for index, part in enumerate(parts):
-            shelf.fit([0, math.inf][index % 2])
+            blocks.fit([0, math.inf][index % 2])
             assert part.values.min() == part.values.max() == index
 
 
 @needs_gpu
-def test_a_refused_pin_is_no_error():
+def test_a_refused_page_lock_is_no_error():
     buffer = torch.empty(SIZE, dtype=torch.uint8)
-    assert [Ram().pin(buffer, DEVICE) for _ in range(2)] == [True, False]  # CUDA refuses to pin it twice
-    Ram().unpin(buffer)
+    assert [Ram().page_lock(buffer, DEVICE) for _ in range(2)] == [True, False]  # CUDA refuses to pin it twice
+    Ram().unlock(buffer)
     assert_whole(filled(0))
 
 
 @needs_gpu
-def test_no_more_is_pinned_than_allowed_and_all_is_given_back():
+def test_no_more_is_page_locked_than_allowed_and_all_is_given_back():
     before, ram = torch.cuda.memory_allocated(), CountingRam()
-    shelf = filled(0, ram)
-    assert (ram.pinned, shelf.is_pageable, torch.cuda.memory_allocated()) == (10 * SIZE, True, before)
-    assert_whole(shelf)
+    blocks = filled(0, ram)
+    assert (ram.locked, blocks.is_pageable, torch.cuda.memory_allocated()) == (10 * SIZE, True, before)
+    assert_whole(blocks)
     ram.limit = math.inf
-    shelf.review_ram()
-    assert (ram.pinned, shelf.is_pageable) == (PARTS * SIZE, False)
-    shelf.fit(20 * SIZE)
-    assert ram.pinned == shelf.streamed_bytes
+    blocks.review_ram()
+    assert (ram.locked, blocks.is_pageable) == (PARTS * SIZE, False)
+    blocks.fit(20 * SIZE)
+    assert ram.locked == blocks.streamed_bytes
     gc.disable()
-    del shelf
+    del blocks
     gc.enable()
-    assert (ram.pinned, torch.cuda.memory_allocated()) == (0, before)
+    assert (ram.locked, torch.cuda.memory_allocated()) == (0, before)
 
 
 @needs_gpu

@@ -87,8 +87,8 @@ def test_activations_beyond_fp16_stay_finite_and_right(weights, saved, precision
 
 def test_the_block_gives_each_span_its_own_modulation(denoiser):
     """Causal text, so that the leading rows do not depend on the later ones."""
-    ends, weights, x = denoiser.weights.fetch(0), denoiser.weights.fetch(1), randn(9, 256, dtype=denoiser.dtype)
-    early, late = (ends.modulate(ends.embed_time(torch.tensor(sigma)))[0] for sigma in (0.0, 0.7))
+    outer, weights, x = denoiser.weights.fetch(0), denoiser.weights.fetch(1), randn(9, 256, dtype=denoiser.dtype)
+    early, late = (outer.modulate(outer.embed_time(torch.tensor(sigma)))[0] for sigma in (0.0, 0.7))
     positions = torch.arange(9.0)[:, None].expand(-1, 3)
     text = [Segment(positions, text=torch.arange(9))]
 
@@ -123,17 +123,17 @@ def test_in_8_bits_a_reference_sees_itself_and_all_before_it_and_text_stays_exac
 
 def test_bf16_rounds_the_timestep_as_comfyui_does(checkpoint):
     # 1000 * 0.6012 = 601.2 -> 600 in bf16, and 0.6 -> 0.6015625. So does 0.5985; 0.6021 -> 604 -> 0.60546875.
-    ends = load_denoiser(checkpoint, device="cpu", dtype=torch.bfloat16).weights.fetch(0)
-    low, middle, high = (ends.embed_time(torch.tensor(sigma)) for sigma in (0.5985, 0.6012, 0.6021))
+    outer = load_denoiser(checkpoint, device="cpu", dtype=torch.bfloat16).weights.fetch(0)
+    low, middle, high = (outer.embed_time(torch.tensor(sigma)) for sigma in (0.5985, 0.6012, 0.6021))
     assert torch.equal(low, middle)
     assert not torch.equal(middle, high)
 
 
 @pytest.mark.parametrize("precision", ["int8", "int4"])
-def test_row_panels_change_no_bit(checkpoint, precision, monkeypatch):
+def test_row_chunks_change_no_bit(checkpoint, precision, monkeypatch):
     model = load(checkpoint, precision, device=DEVICE)
     expected = run(model, *job())
-    monkeypatch.setattr(block, "PANEL_ROWS", 8)
+    monkeypatch.setattr(block, "CHUNK_ROWS", 8)
     assert torch.equal(run(model, *job()), expected)
 
 
@@ -143,7 +143,7 @@ def test_4096_squared_works_with_16_references(tmp_path):
     latent = randn(1, 64, 256, 256)
     velocity = model.step(model.prefill(context, (256, 256), [reference] * 16), latent, 0.5)
     assert velocity.shape == latent.shape
-    assert 0.8 < velocity[..., -16:, :].std() / velocity[..., :16, :].std() < 1.25  # the last panel is as the first
+    assert 0.8 < velocity[..., -16:, :].std() / velocity[..., :16, :].std() < 1.25  # the last chunk is as the first
 
 
 def test_each_of_16_references_counts(denoiser):

@@ -99,7 +99,7 @@ def test_the_least_recently_used_goes_first_from_vram_and_then_altogether(denois
         cache.end_job()
         step(denoiser, cache, other, vram=1.5 * one)
     assert [bool(cache.find(other, EIGHT_BIT)) for other in (a, b, c)] == [True, False, True]
-    assert [cache.find(other, EIGHT_BIT).runs.resident_bytes for other in (a, c)] == [0, one]
+    assert [cache.find(other, EIGHT_BIT).key_segments.resident_bytes for other in (a, c)] == [0, one]
 
 
 def test_prompts_that_change_on_every_step_do_not_pile_up(denoiser):

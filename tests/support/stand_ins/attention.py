@@ -38,11 +38,11 @@ def StandInAttend(model, call):
     out = attention_pytorch(*tensors, HEADS, mask, transformer_options=transformer_options, **options)
     expected = attention_pytorch(*tensors, HEADS, mask, **options)
     assert out.shape == expected.shape
-    tally = transformer_options["optimized_attention_override"].tally
+    calls = transformer_options["optimized_attention_override"].calls
     logging.info(
-        "error %.4f, passed on for %s", (out - expected).norm() / expected.norm().clamp_min(1e-9), [*tally.passed_on]
+        "error %.4f, passed on for %s", (out - expected).norm() / expected.norm().clamp_min(1e-9), [*calls.passed_on]
     )
-    tally.passed_on.clear()
+    calls.passed_on.clear()
     return ""
 
 

@@ -71,13 +71,13 @@ def StandInOffload(model):
 
 
 @node("MODEL", model="MODEL", rows="INT")
-def StandInPanelRows(model, rows):
-    def in_small_panels(sample, *args, **kwargs):
-        with patch.object(our_module("engine.single_layers"), "PANEL_ROWS", rows):
+def StandInChunkRows(model, rows):
+    def in_small_chunks(sample, *args, **kwargs):
+        with patch.object(our_module("engine.single_layers"), "CHUNK_ROWS", rows):
             return sample(*args, **kwargs)
 
     model = model.clone()
-    model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, in_small_panels)
+    model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, in_small_chunks)
     return model
 
 

@@ -27,7 +27,7 @@ def StandInCache(model, device, dtype):
 @node("MODEL", model="MODEL", limits="STRING")
 def StandInLimits(model, limits):
     """For one job: the cache's `budget`, and the free `vram` and `ram` that it is told of, in bytes."""
-    model, limits, caching = model.clone(), json.loads(limits), our_module("nodes.qwen_image21.prefix_cache")
+    model, limits, prefix_cache = model.clone(), json.loads(limits), our_module("nodes.qwen_image21.prefix_cache")
 
     def limited(sample, *args, **kwargs):
         prefixes = model.model.diffusion_model.cache
@@ -39,7 +39,7 @@ def StandInLimits(model, limits):
                     patch.object(prefixes, "_room", lambda *_: limits["vram"] - prefixes.resident_bytes)
                 )
             if "ram" in limits:
-                stack.enter_context(patch.object(caching, "available_ram", lambda: limits["ram"]))
+                stack.enter_context(patch.object(prefix_cache, "available_ram", lambda: limits["ram"]))
             return sample(*args, **kwargs)
 
     model.add_wrapper(WrappersMP.OUTER_SAMPLE, limited)
@@ -55,9 +55,9 @@ def StandInMeasure(model, run):
 
 
 @node("STRING", after="LATENT")
-def StandInLastRun(after):
+def StandInLastJob(after):
     """That part of the report, without the self-check of every other kernel."""
-    logging.info("last run: %s", json.dumps(our_module("nodes.common.job_report").last_run.facts))
+    logging.info("last job: %s", json.dumps(our_module("nodes.common.job_report").last_job.facts))
     return ""
 
 

@@ -24,7 +24,7 @@ class LatentFormat(comfy.latent_formats.LatentFormat):
     spacial_downscale_ratio = 16
 
 
-# On a newer host too, so that the tests' expected values need no latent statistics.
+# On a newer ComfyUI too, so that the tests' expected values need no latent statistics.
 comfy.latent_formats.QwenImage21 = LatentFormat
 
 
@@ -40,7 +40,7 @@ def StandInTextEncode(seed, tokens, width, references, slots, run):
 
 @node("STRING", has_latent_format="BOOLEAN", launch_problem="STRING")
 def StandInMachine(has_latent_format, launch_problem):
-    """Makes this host look older, or its GPU unfit for the kernels."""
+    """Makes this ComfyUI look older, or its GPU unfit for the kernels."""
     comfy.latent_formats.QwenImage21 = LatentFormat
     if not has_latent_format:
         del comfy.latent_formats.QwenImage21
@@ -50,7 +50,7 @@ def StandInMachine(has_latent_format, launch_problem):
 
 @node("STRING", operation="STRING")
 def StandInBreak(operation):
-    """Makes a GEMM or attention give zeros, for models that are opened from now on. No name mends it."""
+    """Makes a GEMM or attention give zeros, for models that are opened from now on. No name fixes it."""
     module = our_module("kernels.operations")
     for name, sound in SOUND.setdefault("makers", {name: getattr(module, name) for name in ("fused", "twins")}).items():
         fault = {operation: lambda *operands: operands[3 if operation == "attend" else 4].zero_()} if operation else {}
