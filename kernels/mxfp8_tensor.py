@@ -110,7 +110,7 @@ class MXFP8Tensor:
             require(ops := _operations(self.device), self.device, Check("quantize_mxfp8", x.dtype, width=WHOLE_TILES))
             with running_on(self.device):
                 rows = x.to(self.device) if x.stride(1) == 1 else x.new_empty(x.shape, device=self.device).copy_(x)
-                ops.quantize_mxfp8_(rows, None, 0.0, self.data, self.scale.view(torch.uint8))
+                ops.quantize_mxfp8(rows, None, 0.0, self.data, self.scale.view(torch.uint8))
         return self
 
     def copy_(self, x: Tensor) -> "MXFP8Tensor":

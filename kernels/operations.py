@@ -1,11 +1,13 @@
-"""The few operations that a model is written against: as fused kernels, or as their torch twins."""
+"""The few operations that a model is written against. Each is declared once: its twin, its kernel and its probe."""
 
+# ruff: noqa: RUF009 (each default is a dataclass field)
+import inspect
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,101 +18,121 @@ from .attention import keys
 from .attention import twin as attention_twin
 from .attention.segments import KeySegment
 from .common import cuda_launcher
+from .common.nibbles import CODEBOOK_GROUP, INT4_GROUP
 from .expand import twin as expand_twin
 from .fp8 import twin as fp8_twin
+from .fp8.exponents import BLOCK
 from .gemm import hopper, int4, warp
 from .gemm import twin as gemm_twin
+from .probes import attention, operands, quantizers, rope
+from .probes.answers import Probe
+from .probes.gemm import of_expander, of_gemm
+from .probes.quantizers import of_quantizer
 from .quantize import rotate
 from .quantize import twin as quantize_twin
-from .rope import NormRope
 from .rope import kernel as rope_kernel
 from .rope import twin as rope_twin
 
 OLDEST_TRITON = (3, 6)
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)  # the floats that kernels read and write
 FUSED = "fused kernels"
+Kernel = Callable[..., Any] | str  # a launcher, or the module of one that needs Triton. It may take a `tuning`
+
+
+class Declaration(NamedTuple):
+    twin: Callable[..., Any]  # it documents the signature
+    kernel: Kernel
+    probe: Probe | None  # None for a kernel that the next one's probe calls too
+    on_hopper: Kernel | None = None
+    label: str = ""  # in the self-check, if not the operation's name
+
+    def kernel_for(self, tuning: gpu.Tuning) -> Kernel:
+        return (tuning.hopper and self.on_hopper) or self.kernel
+
+
+def _declare(*declaration: Any, **options: Any) -> Any:
+    return field(metadata={"declaration": Declaration(*declaration, **options)})
 
 
 @dataclass(frozen=True, eq=False)
 class Operations:
-    """The twins document each signature."""
-
     name: str
     tuning: gpu.Tuning
-    rotate_quantize: Callable[..., tuple[Tensor, Tensor]]
-    int8_gemm: Callable[..., None]
-    quantize_fp8: Callable[..., tuple[Tensor, Tensor]]
-    fold_exponents: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-    fp8_gemm: Callable[..., None]
-    quantize_mxfp8_: Callable[..., None]
-    block_scaled_gemm: Callable[..., None]
-    expand_int4: Callable[..., Tensor]
-    expand_low_rank: Callable[..., Tensor]
-    quantize_int4: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    int4_gemm: Callable[..., None]
-    norm_rope_: Callable[[Tensor, NormRope], None]
-    quantize_keys: Callable[..., KeySegment]
-    attend: Callable[..., None]
+    rotate_quantize: Callable[..., tuple[Tensor, Tensor]] = _declare(
+        quantize_twin.rotate_quantize,
+        rotate.rotate_quantize,
+        of_quantizer(quantizers.rotate_quantize, rotates=True, two_orders=True),
+    )
+    int8_gemm: Callable[..., None] = _declare(
+        gemm_twin.row_scaled_gemm, warp.row_scaled_gemm, of_gemm(operands.int8_gemm, BLOCK), on_hopper=hopper.int8_gemm
+    )
+    quantize_fp8: Callable[..., tuple[Tensor, Tensor]] = _declare(
+        fp8_twin.quantize_fp8, "fp8.kernel", of_quantizer(quantizers.quantize_fp8)
+    )
+    fold_exponents: Callable[..., tuple[Tensor, Tensor]] = _declare(fp8_twin.fold_exponents, "fp8.kernel", None)
+    fp8_gemm: Callable[..., None] = _declare(
+        gemm_twin.row_scaled_gemm,
+        warp.row_scaled_gemm,
+        of_gemm(operands.fp8_gemm, BLOCK, has_long_sums=True),
+        on_hopper="gemm.hopper_fp8",
+    )
+    quantize_mxfp8: Callable[..., None] = _declare(
+        fp8_twin.quantize_mxfp8, "fp8.kernel", of_quantizer(quantizers.quantize_mxfp8, grouped=True)
+    )
+    block_scaled_gemm: Callable[..., None] = _declare(
+        gemm_twin.block_scaled_gemm, "gemm.block_scaled", of_gemm(operands.block_scaled_gemm, BLOCK)
+    )
+    expand_int4: Callable[..., Tensor] = _declare(
+        expand_twin.expand_int4, "expand.kernel", of_expander(operands.expand_int4, CODEBOOK_GROUP)
+    )
+    expand_low_rank: Callable[..., Tensor] = _declare(
+        expand_twin.expand_low_rank, "expand.kernel", of_expander(operands.expand_low_rank, INT4_GROUP)
+    )
+    quantize_int4: Callable[..., tuple[Tensor, Tensor, Tensor]] = _declare(
+        quantize_twin.quantize_int4, "quantize.int4", of_quantizer(quantizers.quantize_int4, rotates=True, grouped=True)
+    )
+    int4_gemm: Callable[..., None] = _declare(
+        gemm_twin.int4_gemm, int4.int4_gemm, of_gemm(operands.int4_gemm, INT4_GROUP)
+    )
+    norm_rope_: Callable[..., None] = _declare(
+        rope_twin.norm_rope_, rope_kernel.norm_rope_, Probe(rope.answers), label="norm_rope"
+    )
+    quantize_keys: Callable[..., KeySegment] = _declare(attention_twin.quantize_keys, keys.quantize_keys, None)
+    attend: Callable[..., None] = _declare(
+        attention_twin.attend, attention_kernel.attend, attention.PROBE, label="attention"
+    )
 
-    def missing_triton(self) -> str | None:
-        """Why those of these operations that are written in Triton run as their twins, if they do."""
-        return triton_problem() if self.name == FUSED else None
+    def missing_triton(self, *names: str) -> str | None:
+        """Why some of these operations, or of all, run as their twins, if they do."""
+        needs_it = any(isinstance(DECLARED[name].kernel_for(self.tuning), str) for name in names or DECLARED)
+        return triton_problem() if self.name == FUSED and needs_it else None
+
+
+DECLARED: dict[str, Declaration] = {x.name: x.metadata["declaration"] for x in fields(Operations) if x.metadata}
+PROBES = {declared.label or name: declared.probe for name, declared in DECLARED.items() if declared.probe}
 
 
 @cache
 def twins(tuning: gpu.Tuning) -> Operations:
-    return Operations(
-        name="torch operations",
-        tuning=tuning,
-        rotate_quantize=quantize_twin.rotate_quantize,
-        int8_gemm=gemm_twin.row_scaled_gemm,
-        quantize_fp8=fp8_twin.quantize_fp8,
-        fold_exponents=fp8_twin.fold_exponents,
-        fp8_gemm=gemm_twin.row_scaled_gemm,
-        quantize_mxfp8_=fp8_twin.quantize_mxfp8_,
-        block_scaled_gemm=gemm_twin.block_scaled_gemm,
-        expand_int4=expand_twin.expand_int4,
-        expand_low_rank=expand_twin.expand_low_rank,
-        quantize_int4=quantize_twin.quantize_int4,
-        int4_gemm=gemm_twin.int4_gemm,
-        norm_rope_=rope_twin.norm_rope_,
-        quantize_keys=attention_twin.quantize_keys,
-        attend=attention_twin.attend,
-    )
+    return Operations("PyTorch operations", tuning, *(declared.twin for declared in DECLARED.values()))
+
+
+def _launcher(name: str, kernel: Kernel, tuning: gpu.Tuning) -> Callable[..., Any]:
+    """Triton is imported at the first call that needs it. Without it that is the twin: see `missing_triton`."""
+    if not isinstance(kernel, str):
+        return partial(kernel, tuning=tuning) if "tuning" in inspect.signature(kernel).parameters else kernel
+
+    @cache
+    def imported() -> Callable[..., Any]:
+        launcher = DECLARED[name].twin if triton_problem() else getattr(import_module(f".{kernel}", __package__), name)
+        return _launcher(name, launcher, tuning)
+
+    return lambda *arguments: imported()(*arguments)
 
 
 @cache
 def fused(tuning: gpu.Tuning) -> Operations:
-    def in_triton(name: str, module: str, **options: object) -> Callable[..., Any]:
-        """Imported at its first call, since `int8` and attention need no Triton. Without Triton it is the twin:
-        whoever chooses a precision asks `missing_triton`, and warns."""
-
-        @cache
-        def operation() -> Callable[..., Any]:
-            if triton_problem():
-                return getattr(twins(tuning), name)
-            return partial(getattr(import_module(f".{module}", __package__), name), **options)
-
-        return lambda *arguments: operation()(*arguments)
-
-    return Operations(
-        name=FUSED,
-        tuning=tuning,
-        rotate_quantize=rotate.rotate_quantize,
-        int8_gemm=hopper.int8_gemm if tuning.hopper else warp.row_scaled_gemm,
-        quantize_fp8=in_triton("quantize_fp8", "fp8.kernel"),
-        fold_exponents=in_triton("fold_exponents", "fp8.kernel"),
-        fp8_gemm=in_triton("fp8_gemm", "gemm.hopper_fp8", tuning=tuning) if tuning.hopper else warp.row_scaled_gemm,
-        quantize_mxfp8_=in_triton("quantize_mxfp8_", "fp8.kernel", tuning=tuning),
-        block_scaled_gemm=in_triton("block_scaled_gemm", "gemm.block_scaled", tuning=tuning),
-        expand_int4=in_triton("expand_int4", "expand.kernel"),
-        expand_low_rank=in_triton("expand_low_rank", "expand.kernel"),
-        quantize_int4=in_triton("quantize_int4", "quantize.int4"),
-        int4_gemm=partial(int4.int4_gemm, tuning=tuning),
-        norm_rope_=rope_kernel.norm_rope_,
-        quantize_keys=keys.quantize_keys,
-        attend=partial(attention_kernel.attend, tuning=tuning),
-    )
+    return Operations(FUSED, tuning, *(_launcher(name, x.kernel_for(tuning), tuning) for name, x in DECLARED.items()))
 
 
 def operations_for(device: torch.device) -> Operations:

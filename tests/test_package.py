@@ -73,7 +73,7 @@ print(model.step(model.prefill(torch.ones(1, 2, 48), (2, 3)), torch.ones(1, 64, 
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True, **elsewhere)
     assert "[1, 64, 2, 3]" in output
-    assert ("fused kernels" if torch.cuda.is_available() else "torch operations") in output
+    assert ("fused kernels" if torch.cuda.is_available() else "PyTorch operations") in output
 
 
 def test_every_message_in_the_troubleshooting_page_is_one_that_the_product_gives():

@@ -23,7 +23,7 @@ class BlockScaledLinear(Linear):
     def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Tensor | None = None) -> None:
         codes = self.codes.new_empty(rows.x.shape)
         swizzled = self.swizzled.new_empty(math.prod(swizzled_shape(*codes.shape)))
-        ops.quantize_mxfp8_(*rows, codes, swizzled)
+        ops.quantize_mxfp8(*rows, codes, swizzled)
         ops.block_scaled_gemm(codes, swizzled, *self, out, self.epilogue, vector)
 
 

@@ -113,7 +113,7 @@ def quantize_fp8(x: Tensor, modulation: Tensor | None, eps: float) -> tuple[Tens
     return codes, scale
 
 
-def quantize_mxfp8_(
+def quantize_mxfp8(
     x: Tensor, modulation: Tensor | None, eps: float, codes: Tensor, swizzled: Tensor, *, tuning: Tuning
 ) -> None:
     rows, width = x.shape

@@ -26,7 +26,7 @@ def quantize_fp8(x: Tensor, modulation: Tensor | None, eps: float) -> tuple[Tens
     return values.to(FP8), powers_of(exponents)
 
 
-def quantize_mxfp8_(x: Tensor, modulation: Tensor | None, eps: float, codes: Tensor, swizzled: Tensor) -> None:
+def quantize_mxfp8(x: Tensor, modulation: Tensor | None, eps: float, codes: Tensor, swizzled: Tensor) -> None:
     """`modulated` x [M, K] into FP8 `codes` [M, K] and all of the flat bytes `swizzled`, padding included."""
     padded = F.pad(modulated(x, modulation, eps), (0, -x.shape[1] % BLOCK))
     values, exponents = under_exponents(padded.unflatten(1, (-1, BLOCK)))

@@ -1,12 +1,17 @@
 """What a kernel is asked, and what its wrong answers say about the cause."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..gemm import Epilogue
+
+if TYPE_CHECKING:
+    from ..operations import Operations
+else:
+    Operations = Any  # that module imports the probes
 
 TOLERANCE = 0.02  # bf16 results round by 0.4%, and every known misreading is off by a tenth or more
 
@@ -25,7 +30,7 @@ class Check(NamedTuple):
     """A kernel, and all that makes it compile to other code."""
 
     kernel: str
-    dtype: torch.dtype
+    dtype: Any = None  # None for a kernel that has one variant
     epilogue: Epilogue = Epilogue.STORE
     width: int = 0  # of a quantizer's input, or of attention's heads
     ragged: bool = False
@@ -36,7 +41,7 @@ class Check(NamedTuple):
     rope: bool = False  # attention gives q and k their norm and RoPE
 
     def __str__(self) -> str:
-        if self.kernel.startswith("expand"):
+        if self.dtype is None:
             return self.kernel
         kind = f"{self.width} wide" if self.width else self.epilogue.name.lower()
         flags = [name.replace("_", " ") for name, value in self._asdict().items() if value is True]
@@ -51,6 +56,14 @@ class Answer(NamedTuple):
     cause: str | None = None  # of a wrong answer, when all those before it are right
     has_one_scale: bool = True  # a wrong scale would multiply all of it
     tolerance: float = TOLERANCE
+
+
+class Probe(NamedTuple):
+    """How the self-check asks one kernel."""
+
+    answers: Callable[[Operations, torch.device, Check], list[Answer]]
+    variant: Callable[[Check, Use], Check] = lambda check, use: check  # that a layer runs
+    under_load: Callable[[Check, int, torch.Generator], Callable[[Operations], Tensor]] | None = None  # given its rows
 
 
 def _differs(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> Tensor:

@@ -1,17 +1,17 @@
 """Questions for attention, with the kernels that quantize its inputs."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..operations import Operations
 from ..rope import NormRope
-from .answers import Answer, Check
+from .answers import Answer, Check, Operations, Probe
 from .rope import known_norm_rope, placed_on, turned
 
-QUERIES, HEADS, MASKED = 130, 2, 56
+QUERIES, HEADS, MASKED, FULL_HEADS, FULL_PREFIX = 130, 2, 56, 8, 300
 CHANNEL = 5  # the one in which queries and keys meet
 Q_FILLER, K_FILLER = 21, 42  # channels whose norm weight is 1
 
@@ -33,7 +33,7 @@ def _before_norm_rope(x: Tensor, filler: int) -> tuple[Tensor, NormRope]:
     return x * 4, norm_rope
 
 
-def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]:
+def _answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]:
     def placed(*tensors: Tensor) -> list[Tensor]:
         return [x.to(device, check.dtype) for x in tensors]
 
@@ -74,3 +74,21 @@ def answers(ops: Operations, device: torch.device, check: Check) -> list[Answer]
         # The prefix's weights add up to the target's 500, and its values average 10.
         found.append(answer(f"{question}, after a prefix", 7, ones, True, "it joins prefix and target wrongly"))
     return found
+
+
+def _under_load(check: Check, rows: int, generator: torch.Generator) -> Callable:
+    device = generator.device
+    q, k, v = torch.randn(3, rows, FULL_HEADS, check.width, generator=generator, device=device, dtype=check.dtype)
+    mask = torch.arange(rows, device=device)[None] % 7 > 0 if check.masked else None
+    known = known_norm_rope(rows, check.width)
+    norm_rope = placed_on(device, check.dtype, known._replace(weight=known.weight / 2)) if check.rope else None
+
+    def attention(ops: Operations) -> Tensor:
+        prefix = None if check.masked else ops.quantize_keys(v[:FULL_PREFIX], k[:FULL_PREFIX])
+        ops.attend(q, prefix, ops.quantize_keys(k, v, norm_rope, mask), out := torch.zeros_like(q), norm_rope)
+        return out
+
+    return attention
+
+
+PROBE: Probe = Probe(_answers, under_load=_under_load)

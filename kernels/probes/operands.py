@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..common.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP, pack
+from ..common.nibbles import CODEBOOK_ROWS, pack
 from ..common.tensors import Tensors
 from ..fp8.exponents import BLOCK, swizzle
 from ..fp8.twin import FP8
 from ..gpu import LONG_SUM
-from ..operations import Operations
+from .answers import Operations
 
 TWOS_COMPLEMENT = (*range(8), *range(-8, 0))
 
@@ -44,20 +44,23 @@ class Operand(Tensors):
         return replace(self, codes=F.pad(self.codes, [zeros] * 2), block_scales=block_scales)
 
 
-def _int8_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> None:
+Runner = Callable[..., Tensor | None]  # leaves its result in `out`, and returns what a branch should add to it
+
+
+def int8_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> None:
     ops.int8_gemm(a.times_blocks().to(torch.int8), a.row_scale, b.times_blocks().to(torch.int8), b.row_scale, *finish)
 
 
-def _fp8_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> None:
+def fp8_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> None:
     a_folded, b_folded = (ops.fold_exponents(x.codes.to(FP8), x.exponents()) for x in (a, b))
     ops.fp8_gemm(*a_folded, *b_folded, *finish)
 
 
-def _block_scaled_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> None:
+def block_scaled_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> None:
     ops.block_scaled_gemm(a.codes.to(FP8), swizzle(a.exponents()), b.codes.to(FP8), swizzle(b.exponents()), *finish)
 
 
-def _int4_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> Tensor:
+def int4_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> Tensor:
     weight = pack(b.codes), b.block_scales.to(torch.int8), b.row_scale, b.branch.bfloat16()
     ops.int4_gemm(pack(a.codes), a.scales(), a.branch.bfloat16(), *weight, *finish)
     return a.branch.cpu() @ b.branch.cpu().T
@@ -68,7 +71,7 @@ def _multiply_halved(a: Operand, weight: Tensor, out: Tensor) -> None:
     out.copy_(a.values().cpu() @ weight.cpu().float().T / 2)
 
 
-def _expand_int4(ops: Operations, a: Operand, b: Operand, out: Tensor, *_finish: object) -> None:
+def expand_int4(ops: Operations, a: Operand, b: Operand, out: Tensor, *_finish: object) -> None:
     # A second codebook is the first doubled, with its rows' steps halved.
     gains = 1 + torch.arange(len(b.codes), device=out.device)[:, None] // CODEBOOK_ROWS % b.codebooks
     steps = (2 * b.scales() / gains).cpu().to(FP8).view(torch.uint8).to(out.device)
@@ -76,20 +79,9 @@ def _expand_int4(ops: Operations, a: Operand, b: Operand, out: Tensor, *_finish:
     _multiply_halved(a, ops.expand_int4(pack(b.codes), steps, codebooks), out)
 
 
-def _expand_low_rank(ops: Operations, a: Operand, b: Operand, out: Tensor, *_finish: object) -> Tensor:
+def expand_low_rank(ops: Operations, a: Operand, b: Operand, out: Tensor, *_finish: object) -> Tensor:
     rank, column = (torch.arange(x.shape[1], device=out.device) // 64 for x in (b.branch, b.codes))
     down = 1.0 + (rank[:, None] + column) % 3
     codes, halves = (pack(b.codes), b.block_scales.to(torch.int8)), torch.full_like(b.row_scale, 0.5)
     _multiply_halved(a, ops.expand_low_rank(*codes, b.row_scale, b.branch.bfloat16(), down.bfloat16(), halves), out)
     return a.values().cpu() @ down.cpu().float().T @ b.branch.cpu().T
-
-
-# With how many codes share a scale. Each leaves its result in `out`, and returns what a branch should add to y.
-RUNNERS: dict[str, tuple[Callable[..., Tensor | None], int]] = {
-    "int8_gemm": (_int8_gemm, BLOCK),
-    "fp8_gemm": (_fp8_gemm, BLOCK),
-    "block_scaled_gemm": (_block_scaled_gemm, BLOCK),
-    "int4_gemm": (_int4_gemm, INT4_GROUP),
-    "expand_int4": (_expand_int4, CODEBOOK_GROUP),
-    "expand_low_rank": (_expand_low_rank, INT4_GROUP),
-}

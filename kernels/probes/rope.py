@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..operations import Operations
 from ..rope import NormRope
-from .answers import Answer, Check
+from .answers import Answer, Check, Operations
 
 TOKENS, HEADS = 37, 3
 QUARTER_TURNS = ((1.0, 0.0), (0.0, 1.0), (-1.0, 0.0), (0.0, -1.0))  # cosine and sine

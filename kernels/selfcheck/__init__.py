@@ -10,14 +10,11 @@ from functools import cache
 
 import torch
 
-from ..gpu import LONG_SUM, has_lost_context, name_of, running_on
-from ..operations import Operations
-from ..probes import attention, gemm, quantizers, rope
+from ..gpu import has_lost_context, name_of, running_on
+from ..operations import PROBES, Operations
 from ..probes.answers import Check, Use, diagnose
 from . import full_load, history
 
-_ASKERS = {"attention": attention, "norm_rope": rope}
-_ASKERS |= {kernel: asker for asker in (gemm, quantizers) for kernel in asker.RUNNERS}
 RESTART = "Restart ComfyUI, or the program that uses QuickDiT"
 
 
@@ -26,18 +23,8 @@ class KernelFault(RuntimeError):
 
 
 def checks_of(kernels: Sequence[str], dtype: torch.dtype, uses: Iterable[Use]) -> list[Check]:
-    """For layers that run on a format's kernels."""
-
-    def check(name: str, use: Use) -> Check:
-        if name.endswith("gemm"):
-            return Check(name, dtype, use.epilogue, ragged=use.ragged, long=name == "fp8_gemm" and use.width > LONG_SUM)
-        if name.startswith("expand"):
-            return Check(name, torch.float32)
-        # Expanded weights are in the files' order too.
-        file_order = name == "rotate_quantize" and (use.file_order or kernels[0].startswith("expand"))
-        return Check(name, dtype, width=use.width, modulated=use.modulated, file_order=file_order)
-
-    return list(dict.fromkeys(check(name, use) for use in uses for name in kernels))
+    """For layers that run on a precision's kernels."""
+    return list(dict.fromkeys(PROBES[name].variant(Check(name, dtype), use) for use in uses for name in kernels))
 
 
 def attention_check(dtype: torch.dtype, head_dim: int = 128, masked: bool = False, rope: bool = False) -> Check:
@@ -54,10 +41,11 @@ def has_crashed(ops: Operations, device: torch.device, check: Check) -> bool:
 
 
 def _ask(ops: Operations, device: torch.device, check: Check) -> str | None:
+    probe = PROBES[check.kernel]
     with running_on(device), torch.device("cpu"):  # whatever the default device is
-        if fault := diagnose(_ASKERS[check.kernel].answers(ops, device, check)):
+        if fault := diagnose(probe.answers(ops, device, check)):
             return fault
-        if full_load.applies_to(check) and history.is_kept(ops, device) and not history.recall(ops, device, check):
+        if probe.under_load and history.is_kept(ops, device) and not history.recall(ops, device, check):
             try:
                 if fault := full_load.fault_under_load(ops, device, check):
                     return fault
@@ -77,7 +65,7 @@ def fault_of(ops: Operations, device: torch.device, check: Check) -> str | None:
     """None if the kernel passes. Raises KernelFault if nothing can run on this GPU until the process restarts."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(f"{check} has yet to be checked: run it once before capturing a CUDA graph")
-    if check.kernel not in _ASKERS:  # not a fault, from which `auto` would go on to another path
+    if check.kernel not in PROBES:  # not a fault, from which `auto` would go on to another precision
         raise ValueError(f"the self-check has no questions for the kernel {check.kernel!r}")
     if has_crashed(ops, device, check):
         cause = "it crashed CUDA when it was last tried, and only `quickdit doctor` tries it again"

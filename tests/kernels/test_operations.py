@@ -29,7 +29,7 @@ def machine(monkeypatch):
 
 def assert_twins_because(reason, device=GPU):
     assert reason in operations.launch_problem(device)
-    assert operations.operations_for(device).name == "torch operations"
+    assert operations.operations_for(device).name == "PyTorch operations"
 
 
 def test_rtx_20(machine):

@@ -11,7 +11,7 @@ from quickdit.kernels.attention import grouped
 from quickdit.kernels.common.nibbles import unpack
 from quickdit.kernels.fp8.exponents import unswizzle
 from quickdit.kernels.gemm import Epilogue
-from quickdit.kernels.operations import fused, operations_for, twins
+from quickdit.kernels.operations import DECLARED, PROBES, fused, operations_for, twins
 from quickdit.kernels.rope import NormRope
 from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of, rope_check
 from quickdit.tests.support.devices import DEVICE, every_path, every_tuning, randn
@@ -118,11 +118,19 @@ def test_a_fault_of_a_quantizer_is_caught(change):
     assert "512 wide) failed" in fault_with("quantize_int4", "quantize_int4", lambda sound, *x: change(*sound(*x)))
 
 
-@pytest.mark.parametrize("kernel", ["quantize_nvfp4", "nvfp4_gemm", "expand_int6"])
-def test_a_kernel_without_questions_gets_no_verdict(kernel):
-    (check,) = checks_of([kernel], torch.bfloat16, [Use(Epilogue.STORE, 256)])
-    with pytest.raises(ValueError, match=f"no questions for the kernel '{kernel}'"):
-        fault_of(SOUND, DEVICE, check)
+def test_a_kernel_without_questions_gets_no_verdict():
+    with pytest.raises(ValueError, match="no questions for the kernel 'expand_int6'"):
+        fault_of(SOUND, DEVICE, Check("expand_int6"))
+
+
+@pytest.mark.parametrize("operation", DECLARED)
+def test_some_probe_calls_every_operation(operation):
+    ops = replace(twins(gpu.CPU), **{operation: lambda *_: 1 / 0})
+    faults = (
+        fault_of(ops, torch.device("cpu"), Check(kernel, torch.float32, width=256 >> (kernel == "attention")))
+        for kernel in PROBES
+    )
+    assert any("ZeroDivisionError" in fault for fault in faults if fault)
 
 
 def reordered(segment):

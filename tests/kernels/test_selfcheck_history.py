@@ -103,7 +103,7 @@ def test_a_crash_asks_for_a_restart_and_auto_then_avoids_that_kernel(machine, ch
     with pytest.raises(KernelFault, match=r"crashed CUDA \(CUDA error: an illegal .* encountered\). Restart ComfyUI"):
         load_denoiser(checkpoint, device=DEVICE, ops=crashing(machine, operation))
     with pytest.raises(KernelFault, match=r"CUDA crashed earlier\. Restart"):  # and no other kernel takes the blame
-        fault_of(replace(SOUND), DEVICE, Check("expand_int4", torch.float32))
+        fault_of(replace(SOUND), DEVICE, Check("expand_int4"))
 
     machine.crashed = False
     denoiser = load_denoiser(checkpoint, device=DEVICE, ops=crashing(machine, operation))
@@ -113,7 +113,7 @@ def test_a_crash_asks_for_a_restart_and_auto_then_avoids_that_kernel(machine, ch
         denoiser.ops.norm_rope_ is SOUND.norm_rope_ and operation == "norm_rope_",
     ) == path
     assert ["only `quickdit doctor` tries it again" in message for message in caplog.messages] == [True]
-    assert fault_of(replace(SOUND), DEVICE, Check("expand_int4", torch.float32)) is None
+    assert fault_of(replace(SOUND), DEVICE, Check("expand_int4")) is None
     with pytest.raises(KernelFault, match="crashed CUDA when it was last tried"):
         load_denoiser(checkpoint, "int8", "8bit", DEVICE, ops=replace(SOUND))
 

@@ -13,7 +13,7 @@ def test_stock_nodes_save_the_picture(comfyui, precision, cfg):
     result = comfyui.run(workflows.demo("a green cross on a black background", precision, cfg=cfg))
     assert describe(result.pictures()[0]) == ("green", "cross", "black")
     assert ("sampler", 12, 12) in result.progress
-    assert ("fused kernels" if DEVICE.type == "cuda" else "torch operations") in comfyui.log()
+    assert ("fused kernels" if DEVICE.type == "cuda" else "PyTorch operations") in comfyui.log()
 
 
 def test_stock_nodes_edit_a_picture(comfyui):

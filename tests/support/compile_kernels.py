@@ -85,7 +85,7 @@ def launch_others(ops, rows):
     x = empty(2, HEADS, rows, 64, dtype=torch.float16)
     attend_in_groups(ops, x, x, x, torch.ones(2, rows, dtype=torch.bool), None, None, False)
     codes, scale = empty(rows, WIDTH, dtype=torch.float8_e4m3fn), empty(512, dtype=torch.float32)
-    ops.quantize_mxfp8_(empty(rows, WIDTH), None, 0.0, codes, empty(512, dtype=torch.uint8))
+    ops.quantize_mxfp8(empty(rows, WIDTH), None, 0.0, codes, empty(512, dtype=torch.uint8))
     if ops.tuning.has_fp8 and not ops.tuning.block_scaled:  # mxfp8_gemm
         b = ops.fold_exponents(
             *empty_weight(BlockFp8, 512, WIDTH).map(lambda x: x.view(codes.dtype) if x.shape[1] == WIDTH else x)

@@ -11,11 +11,9 @@ import subprocess
 import tempfile
 from functools import cache
 from pathlib import Path
-from types import SimpleNamespace
 
 from quickdit.kernels import operations
 from quickdit.kernels.common import cuda_launcher, driver, nvrtc
-from quickdit.kernels.gemm import warp
 from quickdit.tests.support.programs import needed
 
 HERE = Path(__file__).parent
@@ -68,4 +66,4 @@ class OnCpu:
 def install():
     cuda_launcher.load = cache(lambda kernel, _device: OnCpu(kernel))
     # Hopper's GEMM alone is not emulated. The other one takes its place in the tests of Hopper's path.
-    operations.hopper = SimpleNamespace(int8_gemm=warp.row_scaled_gemm)
+    operations.DECLARED["int8_gemm"] = operations.DECLARED["int8_gemm"]._replace(on_hopper=None)
