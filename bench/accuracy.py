@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from ..engine.doctor.tables import Row
-from ..engine.formats import FORMAT_OF_PRECISION
-from ..engine.qwen_image21.benchmark.stock import KITCHEN_FORMATS, as_kitchens
+from ..engine.formats import QUANTIZED
+from ..engine.formats.precision import Precision
+from ..engine.qwen_image21.benchmark.stock import QUANTIZED_INPUTS, as_kitchens
 from ..engine.single_layers import quantized_linear
 from ..tests.support.measures import relative_error
 
@@ -31,24 +32,24 @@ def _layers() -> Iterator[tuple[Tensor, Tensor]]:
     return iter(seen)
 
 
-def _kitchens(x: Tensor, weight: Tensor, precision: str) -> Tensor:
-    if precision == "mxfp8":  # the one format whose input ComfyUI quantizes itself
+def _kitchens(x: Tensor, weight: Tensor, precision: Precision) -> Tensor:
+    if precision.KITCHEN_LAYOUT[0] in QUANTIZED_INPUTS:
         return F.linear(*(as_kitchens(y, precision).dequantize() for y in (x, weight)))
     return F.linear(x, as_kitchens(weight, precision))
 
 
 @torch.no_grad()
 def on_gpt2() -> list[Row]:
-    errors: dict[str, list[tuple[float, float]]] = {precision: [] for precision in FORMAT_OF_PRECISION}
+    errors: dict[str, list[tuple[float, float]]] = {precision: [] for precision in QUANTIZED}
     for x, weight in _layers():
         expected = F.linear(x, weight)
-        for precision, kind in FORMAT_OF_PRECISION.items():
-            ours, theirs = quantized_linear(x, kind.quantize(weight), None), _kitchens(x, weight, precision)
+        for precision, kind in QUANTIZED.items():
+            ours, theirs = quantized_linear(x, kind.quantize(weight), None), _kitchens(x, weight, kind)
             errors[precision].append((relative_error(ours, expected), relative_error(theirs, expected)))
     rows = []
     for precision, pairs in errors.items():
         ours_mean, their_mean = map(statistics.fmean, zip(*pairs, strict=True))
         figures = {"error": ours_mean, "peer_error": their_mean, "to_peer": ours_mean / their_mean}
         worst = {"worst_layer_to_peer": max(ours / theirs for ours, theirs in pairs)}
-        rows.append({"precision": precision, "peer": KITCHEN_FORMATS[precision][1]["format"], **figures, **worst})
+        rows.append({"precision": precision, "peer": QUANTIZED[precision].MARKER["format"], **figures, **worst})
     return rows

@@ -25,7 +25,7 @@ def _ms(rows: list[dict[str, Any]], column: str, **wanted: str) -> float:
 
 def races(results: dict[str, Any]) -> Iterator[Race]:
     """Each pair of times comes from one table, and so from one run."""
-    pair = ("stock INT8", "QuickDiT int8")
+    pair = ("ComfyUI INT8", "QuickDiT int8")
     for size in dict.fromkeys(row["workload"] for row in results["speed"]):
         yield Race(f"int8, {size}", *(_ms(results["speed"], "step_ms", workload=size, contender=c) for c in pair))
     for size in dict.fromkeys(row["workload"] for row in results["RTX race"]):
@@ -33,7 +33,7 @@ def races(results: dict[str, Any]) -> Iterator[Race]:
         our_ms = ms.pop("QuickDiT")
         yield Race(f"RTX race, {size}", min(ms.values()), our_ms)
     for precision in ("mxfp8", "int4"):
-        times = (_ms(results["precisions"], "step_ms", contender=c) for c in ("stock INT8", precision))
+        times = (_ms(results["precisions"], "step_ms", contender=c) for c in ("ComfyUI INT8", precision))
         yield Race(f"{precision}, 1024²", *times)
     times = (_ms(results["LTX block"], "block_ms", weights="plain", contender=c) for c in pair)
     yield Race("int8, one LTX-2.5 block", *times)
@@ -57,7 +57,7 @@ def draw(results: dict[str, Any]) -> str:
         f'font-family="sans-serif" font-size="13" fill="{INK}">',
         '<rect width="100%" height="100%" rx="6" fill="white"/>',  # or the text would vanish on a dark page
         _text(16, 24, f"Time for a step on an {gpu}, with random weights. Shorter is better.", 'font-weight="bold"'),
-        _bar(BARS_LEFT, 36, BAR_HEIGHT, STOCK, "stock ComfyUI's operations, in INT8"),
+        _bar(BARS_LEFT, 36, BAR_HEIGHT, STOCK, "ComfyUI's own operations, in INT8"),
         _bar(BARS_LEFT + 270, 36, BAR_HEIGHT, OURS, "QuickDiT"),
     ]
     for index, (label, stock_ms, our_ms) in enumerate(rows):

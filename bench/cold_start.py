@@ -12,19 +12,19 @@ from safetensors.torch import load_file
 
 from ..engine import load
 from ..engine.doctor.clock import timed_ms
-from ..engine.files.checkpoint import open_checkpoint
+from ..engine.families import open_model_file
 from ..engine.files.model_files import find_files
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import read_config
 from ..engine.selection import Choices, checked_selection
 from ..kernels.operations import operations_for
-from ..nodes.qwen_image21.module import GIB
+from ..tests.support.measures import GIB
 from .measure import peak_ram_gib
 
 
 def main(contender: str, path: Path) -> None:
     device = torch.device("cuda", 0)
-    with open_checkpoint(find_files(path)) as checkpoint:
+    with open_model_file(find_files(path)) as checkpoint:
         config = read_config(checkpoint)
     job = Job(WORKLOADS[0], config, device)
     start, check_s = time.perf_counter(), None

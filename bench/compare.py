@@ -1,4 +1,4 @@
-"""Compares QuickDiT with `exact` and with stock ComfyUI's INT8 operations on your own checkpoint and GPU."""
+"""Compares QuickDiT with `exact` and with ComfyUI's own INT8 operations on your own checkpoint and GPU."""
 
 import argparse
 import gc
@@ -15,18 +15,17 @@ from ..cli import USERS_MISTAKES, tolerate_narrow_encodings
 from ..engine.doctor.clock import median_ms, race_ms
 from ..engine.doctor.findings import machine
 from ..engine.doctor.tables import Row, markdown
-from ..engine.files.checkpoint import open_checkpoint
+from ..engine.families import QWEN_IMAGE_21, open_model_file
 from ..engine.files.layer_reader import LayerReader
 from ..engine.files.model_files import ModelFiles, find_files, typed_path
-from ..engine.formats import FORMAT_OF_PRECISION
+from ..engine.formats import DEFAULT, QUANTIZED
 from ..engine.qwen_image21.benchmark.stock import Stock, has_int8_attention
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
-from ..engine.qwen_image21.config import Config, check_quantizable, is_block_linear, read_config
+from ..engine.qwen_image21.config import Config, check_quantizable, read_config
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model, Prefix
 from ..kernels.gpu import available_bytes, resolve_device
-from ..nodes.qwen_image21.module import GIB
-from ..tests.support.measures import relative_error, vram_cap
+from ..tests.support.measures import GIB, relative_error, vram_cap
 from ..tests.support.random_weights import quantized_by_kitchen
 from .backends import require_both_sides_kernels
 from .measure import streamed_bytes
@@ -47,10 +46,10 @@ class Outcome(NamedTuple):
 def stock_weights(files: ModelFiles, config: Config, device: torch.device) -> dict[str, Tensor]:
     """Quantized by comfy-kitchen, a layer at a time. An INT8 file gets its own codes back."""
     weights: dict[str, Tensor] = {}
-    with open_checkpoint(files) as checkpoint:
+    with open_model_file(files) as checkpoint:
         reader = LayerReader(checkpoint, config.sources(), {}, device)
         for layer in config.sources():
-            dtype = torch.float32 if is_block_linear(layer) else torch.bfloat16
+            dtype = torch.float32 if QWEN_IMAGE_21.is_ours(layer) else torch.bfloat16
             weights |= quantized_by_kitchen({f"{layer}.weight": reader.floats(layer, dtype)})
     return weights
 
@@ -62,7 +61,7 @@ class _Ours(Model):
 
     def note(self, prefix: Prefix) -> str:
         """What its name in the table would hide."""
-        precision, notes = self._denoiser.selection.precision, []
+        precision, notes = self._denoiser.selection.precision.NAME, []
         if precision != self._asked_for:
             notes.append(f"ran as {precision}")
         if streamed := streamed_bytes(prefix):
@@ -137,12 +136,12 @@ def compare(
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="compare", description=__doc__)
     parser.add_argument("file", type=typed_path, help="a Qwen-Image-2.1 that the loader opens; best is the bf16 file")
-    parser.add_argument("--precision", nargs="+", type=str.lower, choices=list(FORMAT_OF_PRECISION), default=["int8"])
+    parser.add_argument("--precision", nargs="+", type=str.lower, choices=list(QUANTIZED), default=[DEFAULT.NAME])
     args = parser.parse_args(argv)
     tolerate_narrow_encodings()
     logging.basicConfig(format="  %(message)s", stream=sys.stdout)
     try:
-        with open_checkpoint(files := find_files(args.file)) as checkpoint:
+        with open_model_file(files := find_files(args.file)) as checkpoint:
             check_quantizable(checkpoint, config := read_config(checkpoint))
         require_both_sides_kernels(device := resolve_device(None))
         # Past its VRAM, Windows' driver would go on in RAM, and a crawling peer would look like our speed-up.

@@ -9,7 +9,7 @@ from ..engine.doctor.tables import Row
 from ..engine.hub.hashes import sha256_of
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
-from ..engine.selection import PRECISIONS
+from ..engine.selection import PRECISION_CHOICES
 from ..tests.support import workflows
 from ..tests.support.comfyui import ComfyUI
 from ..tests.support.judge import describe
@@ -76,7 +76,7 @@ def without_a_compiler(config: Config, int8_path: Path) -> list[Row]:
     with tempfile.TemporaryDirectory() as base:
         empty = {name: f"{base}/{name}" for name in ("PATH", "HF_ASSETS_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")}
         with ComfyUI(Path(base), environment={"CC": "/bin/false", "TRITON_OVERRIDE_ARCH": "sm86", **empty}) as comfyui:
-            for precision in PRECISIONS:
+            for precision in PRECISION_CHOICES:
                 result = _finished(comfyui, workflows.demo("a red circle on a black background", precision))
                 rows.append(row(f"the demo, {precision}", result, " ".join(describe(result.pictures()[0]))))
             (comfyui.models / int8_path.name).symlink_to(int8_path)

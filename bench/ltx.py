@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from ..engine.doctor.clock import race_ms, timed_ms
 from ..engine.doctor.tables import Row
+from ..engine.families import LTX
+from ..engine.formats.int8 import RotatedInt8
 from ..engine.qwen_image21.benchmark.random_model import QK_NORM
-from ..nodes.qwen_image21.module import GIB
-from ..tests.support.measures import relative_error, vram_cap
+from ..tests.support.measures import GIB, relative_error, vram_cap
 from ..tests.support.random_weights import quantized_by_kitchen, with_outlier_rows
 from .attention import CLIP, cudnn_attention
 from .backends import require_cuda_backend
@@ -25,7 +26,7 @@ from .backends import require_cuda_backend
 VIDEO_TOKENS, AUDIO_TOKENS, TEXT_TOKENS = 32_640, 126, 1024
 HEADS, VIDEO, AUDIO = 32, 4096, 2048
 CAP_GIB, END_ROWS = 20, 1024
-PEER = "stock INT8"
+PEER = "ComfyUI INT8"
 DEVICE = torch.device("cuda", 0)
 
 
@@ -74,7 +75,7 @@ def _contender(weights: dict[str, Tensor], dtype: torch.dtype, linears: bool = F
     options = (
         {} if dtype == torch.float32 else {SLOT: AttentionOverride(_on_cudnn, MIN_TOKENS) if attention else _on_cudnn}
     )
-    if linears and (left := swap_layers(model, "int8", CallCounts("linears"))[1]):
+    if linears and (left := swap_layers(model, LTX, RotatedInt8, CallCounts("linears"))[1]):
         raise SystemExit(f"These are not on our kernels: {left}")
     return partial(model["transformer_blocks"][0], transformer_options=options)
 
@@ -114,7 +115,7 @@ def _errors_and_speed(outliers: bool) -> list[Row]:
     bf16, inputs = _random_weights(outliers), _inputs(VIDEO_TOKENS, outliers, torch.bfloat16)
     int8 = quantized_by_kitchen(bf16)
     field = {
-        "stock bf16": _contender(bf16, torch.bfloat16),
+        "ComfyUI bf16": _contender(bf16, torch.bfloat16),
         PEER: _contender(int8, torch.bfloat16),
         "QuickDiT int8, exact attention": _contender(int8, torch.bfloat16, linears=True),
         "QuickDiT int8": _contender(int8, torch.bfloat16, linears=True, attention=True),

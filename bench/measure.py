@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ..engine.qwen_image21.model import Prefix
-from ..nodes.qwen_image21.module import GIB
+from ..tests.support.measures import GIB
 
 
 def with_peak(work: Callable[[], Any]) -> tuple[Any, int]:

@@ -5,16 +5,15 @@ import sys
 import time
 from pathlib import Path
 
+from .. import cli
 from ..engine import load
-from ..engine.convert import convert
-from ..engine.files.model_files import find_files
 from .measure import peak_ram_gib
 
 
 def main(task: str, path: Path) -> None:
     start = time.perf_counter()
     if task == "convert":
-        convert(find_files(path), converted := path.with_name("converted.safetensors"), "int8")
+        cli.main(["convert", str(path), str(converted := path.with_name("converted.safetensors"))])
         converted.unlink()
     else:
         load(path, device="cpu")

@@ -30,7 +30,7 @@ def errors(generation: int, path: Path, precisions: list[str]) -> list[Row]:
         denoiser.ops = twins(tuning)
         on_twins = relative_error(job.run(Model(denoiser)), expected)
         figures = {"error": on_kernels, "error_on_twins": on_twins, "ratio": on_kernels / on_twins}
-        rows.append({"path": f"sm_{generation}", "precision": denoiser.selection.precision, **figures})
+        rows.append({"path": f"sm_{generation}", "precision": denoiser.selection.precision.NAME, **figures})
         del denoiser
     return rows
 

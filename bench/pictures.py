@@ -10,7 +10,7 @@ from ..demo import MODEL_PATH, PICTURE_SIDE, prompts
 from ..demo.sampling import draw
 from ..engine import load
 from ..engine.doctor.tables import Row
-from ..engine.selection import PRECISIONS
+from ..engine.formats import PRECISIONS
 from ..tests.support.demo_prompts import REQUESTS
 from ..tests.support.judge import describe
 
@@ -31,7 +31,7 @@ def _grid(pictures: dict[str, Tensor]) -> Image.Image:
 def compare(grid_path: Path | None) -> list[Row]:
     requests = [prompts.parse("a {} {} on a {} background".format(*wanted)) for wanted in REQUESTS]
     pictures, rows = {}, []
-    for precision in PRECISIONS[1:]:
+    for precision in PRECISIONS:
         model = load(MODEL_PATH, precision, device="cpu")
         drawn = pictures[precision] = torch.stack(
             [draw(model, r, None, seed, STEPS) for seed, r in enumerate(requests)]

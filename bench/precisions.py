@@ -1,4 +1,4 @@
-"""The full model in every precision: beside stock INT8, and on the paths of other GPU generations."""
+"""The full model in every precision: beside ComfyUI INT8, and on the paths of other GPU generations."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +10,7 @@ import torch
 from ..engine import load
 from ..engine.doctor.clock import race_ms, timed_ms
 from ..engine.doctor.tables import Row
-from ..engine.formats import FORMAT_OF_PRECISION
+from ..engine.formats import QUANTIZED
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.loading import load_denoiser
@@ -18,8 +18,7 @@ from ..engine.qwen_image21.model import Model
 from ..engine.selection import Choices, checked_selection
 from ..kernels.operations import operations_for
 from ..kernels.selfcheck import fault_of
-from ..nodes.qwen_image21.module import GIB
-from ..tests.support.measures import relative_error
+from ..tests.support.measures import GIB, relative_error
 from .measure import in_fresh_process, with_peak
 from .qwen import PEER, Contender
 
@@ -40,7 +39,7 @@ def beside_stock(config: Config, peer: Contender, path: Path, device: torch.devi
         denoiser = load_denoiser(path, precision)
         field[precision] = Contender(Model(denoiser), denoiser.weights.nbytes)
 
-    for precision in FORMAT_OF_PRECISION:
+    for precision in QUANTIZED:
         load_s[precision] = timed_ms(partial(add, precision)) / 1e3
 
     def self_check_s(precision: str) -> float:

@@ -17,12 +17,11 @@ from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
-from ..nodes.qwen_image21.module import GIB
-from ..tests.support.measures import relative_error
+from ..tests.support.measures import GIB, relative_error
 from .measure import in_fresh_process, with_peak
 
-PEER = "stock INT8"
-PEER_WITH_INT8_ATTENTION = "stock INT8, INT8 attention"
+PEER = "ComfyUI INT8"
+PEER_WITH_INT8_ATTENTION = "ComfyUI INT8, INT8 attention"
 
 
 class Contender(NamedTuple):
@@ -38,7 +37,7 @@ def contenders(config: Config, bf16: dict[str, Tensor], int8: dict[str, Tensor],
     )
     bf16_bytes, int8_bytes = (sum(tensor.nbytes for tensor in weights.values()) for weights in (bf16, int8))
     return {
-        "stock bf16": Contender(Stock(config, bf16), bf16_bytes),
+        "ComfyUI bf16": Contender(Stock(config, bf16), bf16_bytes),
         PEER: Contender(Stock(config, int8), int8_bytes),
         PEER_WITH_INT8_ATTENTION: Contender(Stock(config, int8, int8_attention=True), int8_bytes),
         "QuickDiT int8, exact attention": Contender(Model(with_exact_attention), ours.weights.nbytes),
@@ -90,7 +89,7 @@ def cold_starts(bf16_path: Path, int8_path: Path) -> list[Row]:
     cases = [
         ("QuickDiT, bf16 file, empty kernel cache", "quickdit", bf16_path),
         ("QuickDiT, INT8 file, kernels cached", "quickdit", int8_path),
-        ("stock INT8", "stock", int8_path),
+        ("ComfyUI INT8", "stock", int8_path),
     ]
     rows = []
     torch.cuda.empty_cache()

@@ -15,8 +15,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 from ..engine.doctor.clock import ROUND_SECONDS, repeat
-from ..engine.doctor.race import Entry, entries, race
+from ..engine.doctor.race import Entry, race
 from ..engine.doctor.tables import Row
+from ..engine.formats.int8 import RotatedInt8
+from ..engine.qwen_image21.benchmark.entries import entries
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
 from . import attention
@@ -44,10 +46,10 @@ def rtx_race(config: Config, device: torch.device) -> Iterator[tuple[str, list[R
     # FlashAttention-2 takes no mask, so a prefill's text needs the second.
     older_attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
     with patch.dict(os.environ, TRITON_OVERRIDE_ARCH="sm86"), older_attention:
-        field = list(entries(config, 1, ["int8"], device))
+        field = list(entries(config, 1, [RotatedInt8], device))
         yield (
             "RTX race",
-            [row for workload in WORKLOADS for row in race(field, workload, config, device, ROUND_SECONDS)],
+            [row for workload in WORKLOADS for row in race(field, Job(workload, config, device), ROUND_SECONDS)],
         )
         yield "RTX race: kernel time", [kernel_times(entry, Job(WORKLOADS[0], config, device)) for entry in field]
         del field

@@ -17,8 +17,7 @@ from ..engine.qwen_image21.config import Config
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
 from ..engine.qwen_image21.prefix_cache import PrefixCache
-from ..nodes.qwen_image21.module import GIB
-from ..tests.support.measures import vram_cap
+from ..tests.support.measures import GIB, vram_cap
 from .measure import streamed_bytes
 
 DEVICE, CONFIG = torch.device("cuda", 0), Config()

@@ -14,9 +14,9 @@ import torch
 from ..engine.doctor.tables import Row
 from ..engine.hub.hashes import sha256_of
 from ..engine.qwen_image21.config import Config
-from ..nodes.qwen_image21.module import GIB
 from ..tests.support import workflows
 from ..tests.support.comfyui import ComfyUI
+from ..tests.support.measures import GIB
 from ..tests.support.workflows import node, through
 
 FREE_GIB, OTHER_MODEL_GIB, JOBS, STEPS = 8, 5, 50, 3

@@ -1,7 +1,7 @@
 import argparse
 from collections.abc import Callable
 
-from ..engine.selection import ATTENTIONS, PRECISIONS
+from ..engine.selection import ATTENTION_CHOICES, PRECISION_CHOICES
 
 
 def integer(low: int, high: int) -> Callable[[str], int]:
@@ -14,5 +14,5 @@ def integer(low: int, high: int) -> Callable[[str], int]:
 
 
 def add_precision_and_attention(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--precision", type=str.lower, choices=PRECISIONS, default="auto")
-    parser.add_argument("--attention", type=str.lower, choices=ATTENTIONS, default="auto")
+    parser.add_argument("--precision", type=str.lower, choices=PRECISION_CHOICES, default="auto")
+    parser.add_argument("--attention", type=str.lower, choices=ATTENTION_CHOICES, default="auto")

@@ -3,7 +3,7 @@ from contextlib import ExitStack, contextmanager
 
 from tqdm import tqdm
 
-from ..engine.progress import OnProgress
+from ..engine.log import OnProgress
 
 
 @contextmanager

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from ..engine.doctor.findings import as_text, examine
-from ..engine.doctor.race import REPEATS, race_on
 from ..engine.doctor.tables import markdown
 from ..engine.doctor.timings import timings
-from ..engine.qwen_image21.loading import default_dtype
+from ..engine.qwen_image21.benchmark.entries import REPEATS, race_on
+from ..engine.qwen_image21.config import Config
+from ..engine.selection import default_dtype
 from ..kernels.gpu import resolve_device
 from ..kernels.selfcheck import KernelFault
 
@@ -32,7 +33,7 @@ def _bench(device: torch.device, findings: dict[str, Any], sections: dict[str, l
 
 def run(args: argparse.Namespace) -> None:
     device = resolve_device(args.device)
-    findings, failure = examine(device, default_dtype(device), retry=True), None
+    findings, failure = examine(device, default_dtype(device), Config().uses, retry=True), None
     sections: dict[str, list[str]] = {}
     try:
         if args.bench:

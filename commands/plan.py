@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..engine.files.checkpoint import open_checkpoint
+from ..engine.families import open_model_file
 from ..engine.files.model_files import find_files, typed_path
 from ..engine.log import logger
 from ..engine.qwen_image21 import memory
@@ -44,7 +44,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
     attention.add_argument("--head-dim", type=int, choices=HEAD_DIMS, default=128)
     attention.set_defaults(plan=_attention)
 
-    model = kinds.add_parser("model", help="weights, prefix cache and activations of Qwen-Image-2.1")
+    model = kinds.add_parser("model", help="weights, prompt cache and activations of Qwen-Image-2.1")
     model.add_argument("file", nargs="?", type=typed_path, help="default: the published model's sizes")
     model.add_argument("--size", type=_tokens, default="1024", help="in pixels, such as 1280x720 (default: 1024)")
     model.add_argument("--references", type=integer(0, MAX_REFERENCES), default=0)
@@ -67,7 +67,7 @@ def _attention(args: argparse.Namespace) -> dict[str, Any]:
 def _model(args: argparse.Namespace) -> dict[str, Any]:
     config, own, dtype, tuning = Config(), None, torch.bfloat16, tuning_for(args.gpu)
     if args.file:
-        with open_checkpoint(find_files(args.file)) as checkpoint:
+        with open_model_file(find_files(args.file)) as checkpoint:
             config = read_config(checkpoint)
             own = files_precision(checkpoint, config)
     precision, attention, _, notices, _ = planned_selection(parse_choices(args.precision, args.attention), own, tuning)
@@ -91,4 +91,4 @@ def run(args: argparse.Namespace) -> None:
         layout = f"  {row['dtype']} {list(row['shape'])} at {row['offset']:,}" if "shape" in row else ""
         print(f"{row['name']:<12}{row['nbytes']:>16,} bytes{row['nbytes'] / 2**30:>8.2f} GiB{layout}")
     if plan.get("groups", 1) > 1:
-        print(f"It is used in turn by {plan['groups']:,} groups of {plan['heads_per_group']:,} heads.")
+        print(f"The heads go through it in {plan['groups']:,} groups of {plan['heads_per_group']:,}.")

@@ -3,7 +3,7 @@
 import argparse
 
 from ..engine.convert import SOURCE_KEY
-from ..engine.files.checkpoint import open_checkpoint
+from ..engine.families import open_model_file
 from ..engine.files.model_files import find_files, typed_path
 from ..engine.hub.catalog import identify_pin
 from ..engine.hub.pins import check_pin, parse_pin
@@ -20,7 +20,7 @@ def run(args: argparse.Namespace) -> None:
     files, pin = find_files(args.file), parse_pin(args.sha256)
     if args.sha256 is not None and not pin:  # such as a script's unset variable, which must not pass for a match
         raise ValueError("--sha256 is empty")
-    with open_checkpoint(files) as checkpoint, byte_bar("hashing") as on_progress:
+    with open_model_file(files) as checkpoint, byte_bar("hashing") as on_progress:
         identity, source = check_pin(files, pin, on_progress, fresh=True), checkpoint.metadata.get(SOURCE_KEY)
     if identity.doubt:
         logger.warning(identity.doubt)

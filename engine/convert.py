@@ -1,31 +1,36 @@
-"""Writes a model in one of stock's quantized formats, a layer at a time."""
+"""Writes a model in one of ComfyUI's quantized formats, a layer at a time."""
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from .files.checkpoint import CPU, Checkpoint, open_checkpoint
-from .files.layer_reader import LayerReader
+from .families import Family, open_model_file
+from .files.checkpoint import CPU, Checkpoint
+from .files.layer_reader import LayerReader, Sources, joined_shape
 from .files.model_files import ModelFiles
+from .files.notices import file_notices
 from .files.tensor_file import SUFFIXES, TYPES, Entry, header_bytes
-from .formats import CodebookInt4
-from .formats.native import MARKER_BYTES, WRITERS
+from .formats.precision import MARKER_BYTES, Precision
 from .formats.stored import FLOATS
 from .hub.atomic_write import publish, require_space, sole_writer
 from .hub.pins import check_pin
-from .log import logger
-from .progress import OnProgress, unreported
-from .qwen_image21.config import Config, check_quantizable, file_notices, is_block_linear, read_config
+from .log import OnProgress, logger, unreported
 
 SOURCE_KEY = "quickdit.source_sha256"
 
 
 def convert(
-    files: ModelFiles, path: Path, precision: str, sha256: str | None = None, on_progress: OnProgress = unreported
+    files: ModelFiles,
+    path: Path,
+    precision: Precision,
+    family: Family,
+    sources_of: Callable[[Checkpoint], Sources],
+    sha256: str | None = None,
+    on_progress: OnProgress = unreported,
 ) -> str:
     """Returns the new file's SHA-256. On the CPU and with no date or name inside, so the bytes are always the same."""
     if path.suffix not in SUFFIXES:
@@ -33,14 +38,13 @@ def convert(
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the folder {path.parent} does not exist")
     stamps = files.stamps()
-    with open_checkpoint(files) as checkpoint, sole_writer(path):
+    with open_model_file(files) as checkpoint, sole_writer(path):
         if os.path.lexists(path):
             raise FileExistsError(f"{path} exists, and QuickDiT never overwrites a file")
-        config = read_config(checkpoint)
-        check_quantizable(checkpoint, config)
-        for notice in file_notices(checkpoint, config, precision):
+        sources = sources_of(checkpoint)
+        for notice in file_notices(checkpoint, sources, family.is_ours, precision):
             logger.warning(notice)
-        entries, partial = _entries(checkpoint, config, precision), path.with_name(f"{path.name}.part")
+        entries, partial = _entries(checkpoint, sources, family, precision), path.with_name(f"{path.name}.part")
         partial.unlink(missing_ok=True)  # of a conversion that was killed
         require_space(path.parent, total := sum(entry.nbytes for entry in entries.values()))
         header = header_bytes(entries, {SOURCE_KEY: check_pin(files, sha256, on_progress).sha256})
@@ -48,7 +52,7 @@ def convert(
         try:
             with partial.open("xb") as file:
                 file.write(header)
-                for tensor in _tensors(checkpoint, config, precision, entries):
+                for tensor in _tensors(checkpoint, sources, precision, entries):
                     data = tensor.flatten().view(torch.uint8).numpy().data
                     file.write(data)
                     digest.update(data)
@@ -61,12 +65,15 @@ def convert(
     return digest.hexdigest()
 
 
-def _entries(checkpoint: Checkpoint, config: Config, precision: str) -> dict[str, Entry]:
-    """With the MLP fused, as in the published files."""
+def _entries(checkpoint: Checkpoint, sources: Sources, family: Family, precision: Precision) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
-    for layer, shape in config.fused().layer_shapes().items():
-        if is_block_linear(layer):
-            entries |= {f"{layer}.{part}": entry for part, entry in WRITERS[precision].entries(*shape).items()}
+    for layer, stored in sources.items():
+        shape = joined_shape(stored)
+        if family.is_ours(layer):
+            parts = precision.STORED[precision.MARKER["format"]].parts(shape[0], shape[1], precision.MARKER)
+            entries |= {
+                f"{layer}.{part}": Entry(kind, parts[part].shapes[0]) for part, kind in precision.WRITES.items()
+            }
             entries[f"{layer}.comfy_quant"] = Entry("U8", (MARKER_BYTES,))
         else:
             stored_as = checkpoint.entries[f"{layer}.weight"].type
@@ -74,15 +81,12 @@ def _entries(checkpoint: Checkpoint, config: Config, precision: str) -> dict[str
     return entries
 
 
-def _tensors(checkpoint: Checkpoint, config: Config, precision: str, entries: dict[str, Entry]) -> Iterator[Tensor]:
-    reader = LayerReader(checkpoint, config.sources(), {}, CPU)
-    for layer in config.sources():
-        if is_block_linear(layer):
-            weight = reader.quantized(precision, layer)
-            if isinstance(weight, CodebookInt4) and len(weight.codebooks.unique(dim=0)) > 1:
-                logger.warning("QuickDiT quantizes %s again, since its halves have different codebooks", layer)
-                weight = weight.quantize(weight.dequantize())
-            yield from WRITERS[precision].tensors(weight)
-            yield WRITERS[precision].marker()
+def _tensors(
+    checkpoint: Checkpoint, sources: Sources, precision: Precision, entries: dict[str, Entry]
+) -> Iterator[Tensor]:
+    reader = LayerReader(checkpoint, sources, {}, CPU)
+    for layer in sources:
+        if f"{layer}.comfy_quant" in entries:
+            yield from (*reader.quantized(precision, layer).written(layer), precision.marker())
         else:
             yield reader.floats(layer, TYPES[entries[f"{layer}.weight"].type])

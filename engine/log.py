@@ -1,11 +1,18 @@
+"""The log, and progress."""
+
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 # Not `__name__`: ComfyUI names this package after the folder it was cloned into.
 logger = logging.getLogger("quickdit")
+OnProgress = Callable[[int, int], None]  # given what is done and the total; it may raise to interrupt
 
 
 def some(names: Iterable[object]) -> str:
     """The first few of a list that may be long."""
     listed = [str(name) for name in names]
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
+
+
+def unreported(done: int, total: int) -> None:
+    pass

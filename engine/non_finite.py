@@ -31,13 +31,13 @@ def raise_with_cause(
     """Repeats a stage that gave a non-finite result, this time checking every operation, which is too slow always."""
     for name, tensor in inputs.items():
         if not all_finite(tensor):
-            raise FloatingPointError(f"{stage}: {name} holds NaN or infinity, from before it reached the model")
+            raise FloatingPointError(f"{stage} stopped, because its {name} holds NaN or infinity. Check what made it.")
     block = 0
 
     def fail(where: str) -> NoReturn:
         raise FloatingPointError(
-            f"{stage} gave NaN or infinity from finite inputs, first {where}. "
-            "If precision 'exact' fails too, the weights or inputs overflow; if not, please report it"
+            f"{stage} gave NaN or infinity, first {where}. Try the precision exact. If that fails too, the model, "
+            "a LoRA or an input has values that are too large. If it works, please report this."
         )
 
     def checked(name: str, operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -60,5 +60,5 @@ def raise_with_cause(
         fail("after the last block")
     raise FloatingPointError(
         f"{stage} gave NaN or infinity on {ops.name}, but not when repeated on the same inputs. "
-        "That points to an unstable GPU or driver: look at overclocking and temperature"
+        "Your GPU or its driver may be unstable. Check its overclocking and temperature."
     )

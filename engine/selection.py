@@ -1,20 +1,19 @@
 """From what the user asked for, what the file holds and what the GPU proves, to the selection that runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
 from ..kernels.gpu import Tuning, name_of
-from ..kernels.operations import Operations, twins
-from ..kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of, rope_check
-from .formats import FORMAT_OF_PRECISION
+from ..kernels.operations import Operations, launch_problem, twins
+from ..kernels.selfcheck import Check, KernelFault, Use, attention_check, fault_of, rope_check
+from .formats import DEFAULT, PRECISIONS
+from .formats.precision import Precision
 
-PRECISIONS = ("auto", "exact", *FORMAT_OF_PRECISION)
-ATTENTIONS = ("auto", "exact", "8bit")
-# Under `auto`, what takes over from a precision that fails its self-check. Each holds the same weights, or nearly.
-NEXT = {"int4-a4": "int4", "int4": "int8", "mxfp8": "int8", "int8": "exact"}
+PRECISION_CHOICES, ATTENTION_CHOICES = ("auto", *PRECISIONS), ("auto", "exact", "8bit")
+COMPUTE_DTYPES = (torch.bfloat16, torch.float32)
 
 
 class Choices(NamedTuple):
@@ -23,7 +22,7 @@ class Choices(NamedTuple):
 
 
 class Selection(NamedTuple):
-    precision: str
+    precision: Precision
     attention: str
     reason: str  # for the precision that was tried first
     notices: list[str]  # each way in which it is not what one would expect
@@ -33,35 +32,29 @@ class Selection(NamedTuple):
         return replace(ops, norm_rope_=twins(ops.tuning).norm_rope_) if self.torch_rope else ops
 
 
-def missing_triton(precision: str, ops: Operations) -> str | None:
-    return ops.missing_triton() if precision != "exact" and FORMAT_OF_PRECISION[precision].NEEDS_TRITON else None
-
-
 def parse_choices(precision: str, attention: str) -> Choices:
     def parse(name: str, value: str, choices: Sequence[str]) -> str:
         if (choice := str(value).strip().lower()) not in choices:
             raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r}")
         return choice
 
-    return Choices(parse("precision", precision, PRECISIONS), parse("attention", attention, ATTENTIONS))
+    return Choices(parse("precision", precision, PRECISION_CHOICES), parse("attention", attention, ATTENTION_CHOICES))
 
 
-def planned_selection(choices: Choices, own: str | None, tuning: Tuning, place: str = "this GPU") -> Selection:
+def planned_selection(choices: Choices, own: Precision | None, tuning: Tuning, gpu: str = "this GPU") -> Selection:
     """If every kernel passes. `own` is the precision that the file holds, if any."""
-    precision, reason, notices = choices.precision, f"{choices.precision} was asked for by name", []
-    if precision == "auto":
-        precision = own or "int8"
-        reason = f"{own} is the file's own format" if own else "auto takes a quantized file's own format, or else int8"
-    if precision == "mxfp8" and not tuning.fast_fp8:
-        precision = "int8"
-        notices.append(f"QuickDiT runs mxfp8 as int8, which is faster on {place}")
-    elif precision == "int4-a4" and not tuning.int4_stages:
-        precision = "int4" if own == precision else precision  # the same codes, without an empty branch
-        notices.append(f"QuickDiT runs int4-a4's weights with INT8 activations, since INT4 is only emulated on {place}")
-    attention = choices.attention
-    if attention == "auto":
-        attention = "exact" if precision == "exact" else "8bit"
-    return Selection(precision, attention, reason, notices)
+    if choices.precision != "auto":
+        wanted, reason = PRECISIONS[choices.precision], f"You chose {choices.precision}."
+    elif own:
+        wanted, reason = own, f"The file is stored as {own.NAME}, so auto keeps that."
+    else:
+        wanted, reason = (
+            DEFAULT,
+            f"auto takes {DEFAULT.NAME}, unless the file is stored in another of these precisions.",
+        )
+    precision, notice = wanted.runs_as(tuning, wanted is own, gpu)
+    attention = choices.attention if choices.attention != "auto" else "8bit" if precision.QUANTIZES else "exact"
+    return Selection(precision, attention, reason, [notice] if notice else [])
 
 
 def attention_checks(dtype: torch.dtype, has_rope: bool) -> list[Check]:
@@ -71,14 +64,14 @@ def attention_checks(dtype: torch.dtype, has_rope: bool) -> list[Check]:
 
 def checked_selection(
     choices: Choices,
-    own: str | None,
+    own: Precision | None,
     ops: Operations,
     device: torch.device,
     dtype: torch.dtype,
     uses: Sequence[Use],
     has_rope: bool = False,
 ) -> Selection:
-    """Raises KernelFault if a selection that was asked for by name fails its self-check.
+    """Raises KernelFault if what was asked for by name fails its self-check.
 
     has_rope: the model's norm and RoPE are ours too.
     """
@@ -87,23 +80,33 @@ def checked_selection(
     def fails(checks: Sequence[Check], choice: str, instead: str) -> bool:
         fault = next(filter(None, (fault_of(ops, device, check) for check in checks)), None)
         if fault and choice != "auto":
-            raise KernelFault(f"QuickDiT cannot run {choice}: {fault}. Choose 'auto', or run `quickdit doctor`")
+            raise KernelFault(f"QuickDiT cannot run {choice}: {fault}. Choose auto to go on without that kernel.")
         if fault:
-            notices.append(f"{fault}. QuickDiT goes on with {instead}")
+            notices.append(f"QuickDiT goes on with {instead}, because {fault}. Update your GPU driver.")
         return bool(fault)
 
-    if problem := missing_triton(precision, ops):
+    if problem := ops.missing_triton(precision.kernels(ops.tuning)):
         if choices.precision == "auto":
-            notices.append(f"QuickDiT runs {precision} as int8, which takes more memory, because {problem}")
-            precision = "int8"
+            notices.append(
+                f"QuickDiT runs {precision.NAME} as {DEFAULT.NAME}, which may take more memory, because {problem}"
+            )
+            precision = DEFAULT
         else:
-            notices.append(f"QuickDiT runs {precision} on slow torch operations, because {problem}")
-    torch_rope = has_rope and fails([rope_check(dtype)], choices.precision, "torch's RoPE")
-    while precision != "exact":
-        checks = checks_of(FORMAT_OF_PRECISION[precision].kernels(ops.tuning), dtype, uses)
-        if not fails(checks, choices.precision, NEXT[precision]):
-            break
-        precision = NEXT[precision]
+            notices.append(f"QuickDiT runs {precision.NAME} on slow PyTorch operations, because {problem}")
+    torch_rope = has_rope and fails([rope_check(dtype)], choices.precision, "the PyTorch version of one kernel")
+    while precision.QUANTIZES and fails(
+        precision.checks(ops.tuning, dtype, uses), choices.precision, precision.FALLBACK.NAME
+    ):
+        precision = precision.FALLBACK
     if attention == "8bit" and fails(attention_checks(dtype, has_rope), choices.attention, "exact attention"):
         attention = "exact"
     return Selection(precision, attention, reason, notices, torch_rope)
+
+
+def default_dtype(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+
+def warn_of_slow_operations(device: torch.device, warn: Callable[[str], None]) -> None:
+    if problem := launch_problem(device):
+        warn(f"QuickDiT runs on slow PyTorch operations, because its kernels cannot run here: {problem}")

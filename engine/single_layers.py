@@ -13,8 +13,8 @@ from ..kernels.gemm import Epilogue
 from ..kernels.gemm.warp import COLUMNS
 from ..kernels.gpu import running_on
 from ..kernels.operations import Operations, launch_problem, operations_for
-from ..kernels.selfcheck import Use, checks_of, require
-from .formats import Quantized
+from ..kernels.selfcheck import Use, require
+from .formats.precision import Precision, Weight
 
 CHUNK_ROWS = 16384  # of an MLP at a time. LTX's hidden rows are then 512 MiB, where a 3K clip's would be 5.4 GiB
 
@@ -36,15 +36,13 @@ def use_of(n: int, k: int, has_bias: bool) -> Use:
 
 
 @cache
-def _require_kernels(
-    kind: type[Quantized], ops: Operations, device: torch.device, dtype: torch.dtype, use: Use
-) -> None:
-    for check in checks_of(kind.kernels(ops.tuning), dtype, [use]):
+def _require_kernels(precision: Precision, ops: Operations, device: torch.device, dtype: torch.dtype, use: Use) -> None:
+    for check in precision.checks(ops.tuning, dtype, [use]):
         require(ops, device, check)
 
 
 @uncompiled
-def quantized_linear(x: Tensor, weight: Quantized, bias: Tensor | None) -> Tensor:
+def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
     out = x.new_empty(*x.shape[:-1], n := len(next(iter(weight))))
     if x.numel():

@@ -19,24 +19,11 @@ LONG_SUM = 4096
 
 
 @dataclass(frozen=True)
-class GemmTile:
-    """Of Triton's FP8 GEMM on Hopper."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-    iterations_a_sum: int = 0  # after that many iterations, an FP8 sum leaves the tensor core; see LONG_SUM
-
-
-@dataclass(frozen=True)
 class Tuning:
     hopper: bool = False  # products run on warpgroups, fed by the copy engine. Others run on warps
     has_fp8: bool = True  # before RTX 40, Triton refuses even to load one
     fast_fp8: bool = False  # as fast as INT8
-    fp8_gemm: GemmTile | None = None
-    long_fp8_gemm: GemmTile | None = None  # in its place, past LONG_SUM
+    short_sums: bool = False  # for FP8 operands that are not a layer's, and may all have one sign. A quarter slower
     block_scaled_stages: int = 0  # of the MXFP8 GEMM's pipeline; none where the tensor cores apply no exponents
     int4_stages: int = 0  # of the INT4 GEMM's pipeline; none where INT4 is only emulated
 
@@ -45,18 +32,12 @@ class Tuning:
         return self.block_scaled_stages > 0
 
 
-_HOPPER_FP8 = GemmTile(rows=128, columns=256, depth=128, warps=8, stages=4)
 # By compute capability, as in sm_86. Consumer cards have 99 KB of shared memory.
 TUNINGS = {
     80: Tuning(has_fp8=False, int4_stages=4),
     86: Tuning(has_fp8=False, int4_stages=2),
     89: Tuning(int4_stages=2),
-    90: Tuning(
-        hopper=True,
-        fast_fp8=True,
-        fp8_gemm=_HOPPER_FP8,
-        long_fp8_gemm=replace(_HOPPER_FP8, iterations_a_sum=LONG_SUM // 128),  # a sixth slower, so not always
-    ),
+    90: Tuning(hopper=True, fast_fp8=True),
     100: Tuning(fast_fp8=True, block_scaled_stages=4),
     120: Tuning(fast_fp8=True, block_scaled_stages=3),
 }
@@ -68,12 +49,6 @@ def tuning_for(generation: int) -> Tuning:
     takes a table that asks nothing special of it."""
     family = [known for known in TUNINGS if known // 10 == generation // 10 and known <= generation]
     return TUNINGS[max(family)] if family else Tuning()
-
-
-def with_short_sums(tuning: Tuning) -> Tuning:
-    """For FP8 operands that are not a layer's, and may all have one sign. It is a quarter slower."""
-    tile = GemmTile(rows=128, columns=128, depth=256, warps=8, stages=3, iterations_a_sum=2)
-    return replace(tuning, fp8_gemm=tile, long_fp8_gemm=None) if tuning.hopper else tuning
 
 
 def generation_of(device: torch.device) -> int:

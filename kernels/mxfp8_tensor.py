@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from .fp8.exponents import BLOCK, swizzle, swizzled_shape, unswizzle
 from .fp8.twin import FP8
 from .gemm import Epilogue
 from .gemm import twin as gemm_twin
-from .gpu import running_on, with_short_sums
+from .gpu import running_on
 from .operations import DTYPES, FUSED, Operations, fused, launch_problem, operations_for
 from .selfcheck import Check, require
 
@@ -63,7 +63,7 @@ def _check_source(x: Tensor) -> None:
 def _operations(device: torch.device) -> Operations:
     ops = operations_for(device)
     if problem := launch_problem(device) or ops.missing_triton():
-        warnings.warn(f"QuickDiT's MXFP8 runs on slow torch operations: {problem}", stacklevel=3)
+        warnings.warn(f"QuickDiT's MXFP8 runs on slow PyTorch operations: {problem}", stacklevel=3)
     return ops
 
 
@@ -160,9 +160,9 @@ def mxfp8_gemm(a: MXFP8Tensor, b: MXFP8Tensor, *, out_dtype: torch.dtype | None 
         if not a.data.numel() or not b.data.numel():
             return a.data.new_zeros(len(a.data), len(b.data), dtype=dtype)
         if ops.name == FUSED and ops.tuning.has_fp8:
-            return _multiply(fused(with_short_sums(ops.tuning)), a, b, dtype)
+            return _multiply(fused(replace(ops.tuning, short_sums=True)), a, b, dtype)
         if ops.name == FUSED:
-            warnings.warn("mxfp8_gemm runs on slow torch operations: this GPU has no FP8 tensor cores", stacklevel=2)
+            warnings.warn("mxfp8_gemm runs on slow PyTorch operations: this GPU has no FP8 tensor cores", stacklevel=2)
         out = a.data.new_empty(len(a.data), len(b.data), dtype=dtype)
         gemm_twin.block_scaled_gemm(a.data, a.scale, b.data, b.scale, out, Epilogue.STORE)
         return out

@@ -3,7 +3,7 @@
 # ruff: noqa: RUF009 (each default is a dataclass field)
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from functools import cache, partial
 from importlib import import_module
@@ -102,9 +102,9 @@ class Operations:
         attention_twin.attend, attention_kernel.attend, attention.PROBE, label="attention"
     )
 
-    def missing_triton(self, *names: str) -> str | None:
+    def missing_triton(self, names: Iterable[str] | None = None) -> str | None:
         """Why some of these operations, or of all, run as their twins, if they do."""
-        needs_it = any(isinstance(DECLARED[name].kernel_for(self.tuning), str) for name in names or DECLARED)
+        needs_it = names is None or any(isinstance(DECLARED[name].kernel_for(self.tuning), str) for name in names)
         return triton_problem() if self.name == FUSED and needs_it else None
 
 

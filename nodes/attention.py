@@ -22,18 +22,18 @@ class QuickDiTAttention(io.ComfyNode):
             display_name="QuickDiT Attention",
             category="QuickDiT",
             description=(
-                "Runs a model's long attention calls in 8 bits, at any length. The others go to the attention that "
-                "was there before, and the sampler shows how many."
+                "Speeds up large pictures and long videos by running a model's attention in 8 bits. After a job, the "
+                "sampler shows how many calls were sped up."
             ),
             inputs=[
-                io.Model.Input("model", tooltip="Any model with heads of 64 or 128."),
+                io.Model.Input("model", tooltip="The model on its way to the sampler, from any loader."),
                 io.Int.Input(
                     "min_tokens",
                     default=MIN_TOKENS,
                     min=1,
                     max=LONGEST,
                     optional=True,
-                    tooltip="A call with fewer queries or keys is left alone, since quantizing would not pay.",
+                    tooltip="Attention over fewer tokens than this stays as it is, because 8 bits would gain little.",
                 ),
             ],
             outputs=[io.Model.Output()],

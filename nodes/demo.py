@@ -13,7 +13,7 @@ from ..engine.qwen_image21.inputs import check_shape
 from .common.inputs import attention_input, precision_input
 from .common.job_report import IDENTITY
 from .common.messages import warn
-from .open_model import open_patcher
+from .qwen_image21.load import open_qwen_image21
 
 
 class _DemoClip:
@@ -64,7 +64,7 @@ class QuickDiTDemo(io.ComfyNode):
 
     @classmethod
     def execute(cls, precision: str, attention: str) -> io.NodeOutput:
-        model = open_patcher(find_files(MODEL_PATH), precision, attention)
+        model = open_qwen_image21(find_files(MODEL_PATH), precision, attention)
         model.add_wrapper(WrappersMP.OUTER_SAMPLE, _warn_of_other_sizes)
         model.set_attachments(IDENTITY, "It is the built-in demo model.")
         return io.NodeOutput(model, _DemoClip(), _DemoVae())

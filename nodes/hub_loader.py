@@ -38,9 +38,9 @@ class QuickDiTHubLoader(io.ComfyNode):
         names = [name for name, download in catalog.downloads().items() if download.target.startswith(f"{FOLDER}/")]
         fields = {
             "repo": "For custom: such as Comfy-Org/Qwen-Image-2.1, or a link to the file.",
-            "file": "For custom: its path in the repo. For a sharded model, the index or any shard.",
+            "file": "For custom: its path in the repo. If the model comes in several files, name any one.",
             "revision": "For custom: the commit's 40 hexadecimal digits.",
-            "sha256": "For custom: the file's SHA-256, or a sharded model's one pin. Other bytes are refused.",
+            "sha256": "For custom: the SHA-256 on the file's page. A download with another hash is refused.",
         }
         return io.Schema(
             node_id="QuickDiTHubLoader",

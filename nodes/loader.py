@@ -22,14 +22,14 @@ class QuickDiTLoader(io.ComfyNode):
                 io.Combo.Input(
                     "unet_name",
                     options=list(listed_models().values()),
-                    tooltip="A safetensors file, or any shard of Qwen-Image-2.1 in diffusers' layout.",
+                    tooltip="The model's safetensors file. If Qwen-Image-2.1 comes in several files, pick any one.",
                 ),
                 precision_input(with_comfyui=True),
                 attention_input(),
                 io.String.Input(
                     "sha256",
                     default="",
-                    tooltip="If set, a file with another SHA-256 is refused. If empty, the node shows the one to set.",
+                    tooltip="Run once, then paste the hash that the node shows. Any other file is then refused.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -1,46 +1,29 @@
-"""From a model's files to a MODEL: what every loader node does."""
+"""What every loader node does: verify the file, then pick its route or hand it to ComfyUI's own loader."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import comfy.utils
-import torch
-from comfy.patcher_extension import WrappersMP
 from comfy_api.latest import io
 
-from ..engine.files.checkpoint import open_checkpoint
+from ..engine.families import QWEN_IMAGE_21, family_of, open_model_file
 from ..engine.files.model_files import ModelFiles, find_files
 from ..engine.hub.pins import Identity, check_pin, parse_pin
-from ..engine.log import logger
 from ..engine.qwen_image21.config import read_config
-from ..engine.qwen_image21.loading import open_denoiser
 from ..engine.selection import Choices, parse_choices
 from ..kernels.operations import launch_problem
-from .any_model.load import open_ltx
-from .any_model.read_weights import is_ltx
+from .any_model.load import open_any_model
 from .common import comfyui_loader
 from .common.file_changes import Choice, opened_files
-from .common.job_report import IDENTITY, SELECTION, as_stock
+from .common.job_report import IDENTITY, SELECTION
 from .common.messages import show, warn
-from .qwen_image21.memory import ComfyUIRam
-from .qwen_image21.model import QuickDiTModel, compute_dtype, latent_format_for, prepare_job
-from .qwen_image21.patcher import QuickDiTPatcher
+from .qwen_image21.load import open_qwen_image21
+from .qwen_image21.model import latent_format_for
 
 Opener = Callable[..., Any]  # files, precision, attention -> a MODEL
-
-
-def open_patcher(files: ModelFiles, precision: str, attention: str, **_comfyui_options: Any) -> QuickDiTPatcher:
-    """Reads headers only. The weights are read when a sampler first needs them, with its LoRAs."""
-    device = comfy.model_management.get_torch_device()
-    denoiser = open_denoiser(files, precision, attention, device, compute_dtype(device), warn, ram=ComfyUIRam())
-    patcher = QuickDiTPatcher(QuickDiTModel(denoiser), device, torch.device("cpu"))
-    patcher.cached_patcher_init = (open_patcher, (files, precision, attention))
-    patcher.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_job)
-    patcher.set_attachments(SELECTION, denoiser.selection)
-    logger.info("QuickDiT opened %s: %s", files.name, denoiser.describe(denoiser.selection.attention))
-    return patcher
 
 
 def _open_pinned(opener: Opener, files: ModelFiles, choices: Choices, pin: str, **comfyui_options: Any) -> Any:
@@ -66,11 +49,11 @@ def _hand_over(files: ModelFiles, choices: Choices, pin: str, problem: str) -> A
     try:
         model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, pin)
     except Exception as error:
-        warn(f"QuickDiT tried ComfyUI's own loader, which cannot open {files.name}: {error}")
+        warn(f"QuickDiT tried ComfyUI's own loader, which cannot open {files.name}: {error.__cause__ or error}")
         return None
     notice = f"QuickDiT handed {files.name} to ComfyUI's own loader, because its kernels cannot run here: {problem}"
     warn(notice)
-    model.set_attachments(SELECTION, as_stock(notice))
+    model.set_attachments(SELECTION, notice)
     return model
 
 
@@ -80,24 +63,26 @@ def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) ->
     if reason := comfyui_loader.why_unreadable(files.name):
         raise ValueError(reason)
     identity = _verify(files, pin)
-    model = _open_pinned(comfyui_loader.open_or_explain, files, choices, identity.sha256)
-    for notice in model.get_attachment(SELECTION).notices:
-        warn(notice)
+    model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, identity.sha256)
+    if choices.attention == "8bit":
+        warn(comfyui_loader.NO_8BIT)
     return model, identity
 
 
 def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -> tuple[Any, Identity]:
     problem = launch_problem(comfy.model_management.get_torch_device()) if choices.precision == "auto" else None
-    with open_checkpoint(files) as checkpoint:
-        opener: Opener = open_ltx if is_ltx(checkpoint) and _stock_can_read(files) else open_patcher
-        if opener is open_patcher and not problem:
+    with open_model_file(files) as checkpoint:
+        family = family_of(checkpoint) or QWEN_IMAGE_21  # whose reader says what is wrong with an unknown file
+        on_our_engine = family is QWEN_IMAGE_21 or not _stock_can_read(files)
+        opener: Opener = open_qwen_image21 if on_our_engine else partial(open_any_model, family)
+        if on_our_engine and not problem:
             latent_format_for(read_config(checkpoint))  # a wrong file or an old ComfyUI fails before hashing
     identity = _verify(files, pin)
     model = _hand_over(files, choices, identity.sha256, problem) if problem and _stock_can_read(files) else None
     if model is None:
         model = _open_pinned(opener, files, choices, identity.sha256)
-        fell_back = choices.precision == "auto" and model.get_attachment(SELECTION).precision == "exact"
-        if fell_back and opener is open_patcher and _stock_can_read(files):  # stock would need less memory
+        is_float = on_our_engine and not model.model.denoiser.selection.precision.QUANTIZES
+        if is_float and choices.precision == "auto" and _stock_can_read(files):  # stock would need less memory
             model = _hand_over(files, choices, identity.sha256, "they fail their self-check") or model
     return model, identity
 

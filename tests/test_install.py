@@ -30,7 +30,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("source", ["wheel", "git URL"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git URL", marks=pytest.mark.slow)])
 def test_an_installed_copy_is_whole_and_draws(repository, tmp_path, source):
     site, package = tmp_path / "site", f"git+{repository.as_uri()}"
     if source == "wheel":

@@ -16,6 +16,7 @@ from quickdit.tests.support.overlay import Overlay
 from quickdit.tests.support.small_jobs import graph
 from quickdit.tests.support.workflows import node
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).resolve().parents[1]
 OLDER = {
     "the oldest that ComfyUI allows": {"transformers": "4.50.3", "huggingface-hub": "0.26.0", "safetensors": "0.4.3"},

@@ -14,7 +14,7 @@ tomllib = pytest.importorskip("tomllib")  # Python 3.11 and newer
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
 LAYERS = ["kernels", "engine", "demo", "commands", "nodes"]  # each may import those before it
-HOST_MODULES = ("comfy", "folder_paths", "server", "nodes")
+COMFYUI_MODULES = ("comfy", "folder_paths", "server", "nodes")
 
 
 def test_the_wheel_lists_every_subpackage():
@@ -35,11 +35,8 @@ def test_imports_go_one_way(layer):
                 assert node.module.split(".")[0] in LAYERS[: LAYERS.index(layer)], path
             elif isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
-                forbidden = ("quickdit", *(() if layer == "nodes" else HOST_MODULES))
-                is_peer = path.parent.name in (
-                    "doctor",
-                    "benchmark",
-                )  # comfy-kitchen is a library that needs no ComfyUI
+                forbidden = ("quickdit", *(() if layer == "nodes" else COMFYUI_MODULES))
+                is_peer = path.parent.name == "benchmark"  # it races comfy-kitchen, a library that needs no ComfyUI
                 assert not any(x.startswith(forbidden) and not (is_peer and "comfy_kitchen" in x) for x in names), path
 
 

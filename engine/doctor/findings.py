@@ -2,6 +2,7 @@
 
 import platform
 import time
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -10,23 +11,12 @@ import torch
 from ...kernels.gemm import Epilogue
 from ...kernels.gpu import driver_version, generation_of, has_lost_context, name_of
 from ...kernels.operations import Operations, launch_problem, operations_for
-from ...kernels.selfcheck import (
-    Check,
-    KernelFault,
-    Use,
-    attention_check,
-    checks_of,
-    fault_of,
-    has_crashed,
-    retry_crashed,
-    rope_check,
-)
-from ..formats import FORMAT_OF_PRECISION
-from ..qwen_image21.config import Config
-from ..selection import PRECISIONS, Choices, attention_checks, checked_selection, planned_selection
+from ...kernels.probes.answers import Check, Use
+from ...kernels.selfcheck import KernelFault, attention_check, fault_of, has_crashed, retry_crashed, rope_check
+from ..formats import QUANTIZED
+from ..selection import PRECISION_CHOICES, Choices, attention_checks, checked_selection, planned_selection
 
 PACKAGES = ("quickdit", "triton", "triton-windows", "comfy-kitchen", "huggingface_hub", "safetensors")
-USES = [*Config().uses, Use(Epilogue.BIASED, Config().width, file_order=True)]  # the last is LTX's
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -43,16 +33,19 @@ def machine(device: torch.device) -> dict[str, str]:
     return facts | {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
 
 
-def _checks(ops: Operations, dtype: torch.dtype) -> list[Check]:
-    used = [planned_selection(Choices(precision), None, ops.tuning).precision for precision in FORMAT_OF_PRECISION]
-    checks = [c for name in used for c in checks_of(FORMAT_OF_PRECISION[name].kernels(ops.tuning), dtype, USES)]
+def _checks(ops: Operations, dtype: torch.dtype, uses: Sequence[Use]) -> list[Check]:
+    used = [planned_selection(Choices(precision), None, ops.tuning).precision for precision in QUANTIZED]
+    uses = [*uses, Use(Epilogue.BIASED, uses[0].width, file_order=True)]  # as under ComfyUI's layers
+    checks = [check for precision in used for check in precision.checks(ops.tuning, dtype, uses)]
     others = rope_check(dtype), *attention_checks(dtype, has_rope=True), attention_check(dtype, 64, masked=True)
     return [*sorted(dict.fromkeys(checks), key=lambda check: check.kernel), *others]
 
 
-def _kernels(ops: Operations, device: torch.device, dtype: torch.dtype, retry: bool) -> list[dict[str, Any]]:
+def _kernels(
+    ops: Operations, device: torch.device, dtype: torch.dtype, uses: Sequence[Use], retry: bool
+) -> list[dict[str, Any]]:
     """Those that crashed come last, since nothing can be checked after another crash."""
-    results, checks = [], _checks(ops, dtype)
+    results, checks = [], _checks(ops, dtype, uses)
     for check in sorted(checks, key=lambda check: has_crashed(ops, device, check)):
         start = time.perf_counter()
         try:
@@ -66,31 +59,31 @@ def _kernels(ops: Operations, device: torch.device, dtype: torch.dtype, retry: b
     return results
 
 
-def _outcome(choices: Choices, ops: Operations, device: torch.device, dtype: torch.dtype) -> str:
+def _outcome(choices: Choices, ops: Operations, device: torch.device, dtype: torch.dtype, uses: Sequence[Use]) -> str:
     try:
-        selection = checked_selection(choices, None, ops, device, dtype, Config().uses, has_rope=True)
+        selection = checked_selection(choices, None, ops, device, dtype, uses, has_rope=True)
     except KernelFault as fault:
         return str(fault)
-    kernels = (
-        ["torch"] if selection.precision == "exact" else FORMAT_OF_PRECISION[selection.precision].kernels(ops.tuning)
-    )
-    runs = f"runs as {selection.precision} ({', '.join(kernels)}), with {selection.attention} attention"
-    return ". ".join([runs, *[selection.reason] * (choices.precision == "auto"), *selection.notices])
+    kernels = selection.precision.kernels(ops.tuning) or ["PyTorch"]
+    runs = f"runs as {selection.precision.NAME} ({', '.join(kernels)}), with {selection.attention} attention."
+    return " ".join([runs, *[selection.reason] * (choices.precision == "auto"), *selection.notices])
 
 
-def examine(device: torch.device, dtype: torch.dtype, retry: bool = False) -> dict[str, Any]:
+def examine(device: torch.device, dtype: torch.dtype, uses: Sequence[Use], retry: bool = False) -> dict[str, Any]:
     """`ok` is false if a kernel fails, or if there is a GPU that some cannot run on.
 
     retry: also run the kernels that crashed CUDA before, which may end this process's use of the GPU.
     """
     ops, facts = operations_for(device), machine(device)
-    problem, kernels = launch_problem(device) or ops.missing_triton(), _kernels(ops, device, dtype, retry)
+    problem, kernels = launch_problem(device) or ops.missing_triton(), _kernels(ops, device, dtype, uses, retry)
     return {
         "ok": not problem and all(result["passed"] for result in kernels),
         "machine": facts,
         "operations": f"{ops.name} on {name_of(device)}" + (f". Kernels cannot run: {problem}" if problem else ""),
         "kernels": kernels,
-        "precisions": {precision: _outcome(Choices(precision), ops, device, dtype) for precision in PRECISIONS},
+        "precisions": {
+            precision: _outcome(Choices(precision), ops, device, dtype, uses) for precision in PRECISION_CHOICES
+        },
     }
 
 

@@ -12,8 +12,8 @@ from ...kernels.gemm import Epilogue
 from ...kernels.gpu import running_on
 from ...kernels.operations import operations_for
 from ...kernels.selfcheck import KernelFault, Use, attention_check, fault_of
-from ..formats import FORMAT_OF_PRECISION
-from ..formats.linear import Rows
+from ..formats import QUANTIZED
+from ..formats.precision import Rows
 from ..selection import Choices, checked_selection
 from .clock import race_ms, repeat
 from .tables import Row
@@ -30,10 +30,10 @@ def _linears(device: torch.device, dtype: torch.dtype, tokens: int) -> Iterator[
     yield "torch", partial(torch.mm, x, weight.T, out=out)
     if device.type == "cuda":
         yield "torch's INT8 product alone", partial(torch._int_mm, *((y * 30).to(torch.int8) for y in (x, weight.T)))
-    for precision, kind in FORMAT_OF_PRECISION.items():
+    for name, precision in QUANTIZED.items():
         with suppress(KernelFault):  # the self-check's section has it
-            if checked_selection(Choices(precision, "exact"), None, ops, device, dtype, uses).precision == precision:
-                yield precision, partial(kind.quantize(weight).arrange(ops, Epilogue.STORE).apply, ops, Rows(x), out)
+            if checked_selection(Choices(name, "exact"), None, ops, device, dtype, uses).precision is precision:
+                yield name, partial(precision.quantize(weight).arrange(ops, Epilogue.STORE).apply, ops, Rows(x), out)
 
 
 def _attentions(device: torch.device, dtype: torch.dtype, heads: int, tokens: int) -> Iterator[tuple[str, Work]]:

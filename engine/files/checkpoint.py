@@ -1,7 +1,6 @@
 """A model's layers, whatever their files, key prefix and format. The whole float model is never in memory."""
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
@@ -10,15 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import Quantized
-from ..formats.native import READERS, own_precision
-from ..formats.precision import row_chunks
-from ..formats.stored import FLOATS, FORMATS, FP8, Options
+from ...kernels.common.hadamard import GROUP
+from ..formats import QUANTIZED, STORED_FORMATS
+from ..formats.precision import Precision, Weight, row_chunks
+from ..formats.stored import FLOATS, FP8_TYPES, Options, rotation_group
 from .model_files import ModelFiles
 from .tensor_file import Entry, TensorFile
 
-# A key that each model has once. Whatever stands before it is the prefix of all its keys.
-_ANCHOR = re.compile(r"(.*\.)?(txt_in\.text_norm|txt_norm|patchify_proj)\.weight")
 LARGEST_MARKER = 4096
 OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}  # as `scaled_fp8` files have them
 UNNEEDED_PARTS = ("comfy_quant", "input_scale")  # our activations are scaled row by row as they come
@@ -26,12 +23,13 @@ CPU = torch.device("cpu")
 
 
 class Checkpoint:
-    def __init__(self, files: ModelFiles, opened: Sequence[TensorFile]) -> None:
+    def __init__(self, files: ModelFiles, opened: Sequence[TensorFile], anchors: Sequence[str]) -> None:
+        """`anchors`: for each model, a key that it has once. What stands before that is the prefix of all its keys."""
         self.files, self.name = files, files.name
         self.metadata = {key: value for file in opened for key, value in file.metadata.items()}
         stored = [(file, key) for file in opened for key in file.entries]
         # Keys outside the prefix belong to the text encoder or VAE of an all-in-one file.
-        self.prefix = next((anchor[1] or "" for _, key in stored if (anchor := _ANCHOR.fullmatch(key))), "")
+        self.prefix = next((k.removesuffix(a) for _, k in stored for a in anchors if f".{k}".endswith(f".{a}")), "")
         self._places: dict[str, tuple[TensorFile, str]] = {}
         for file, key in stored:
             if key.startswith(self.prefix):
@@ -49,16 +47,27 @@ class Checkpoint:
         if layer in self._markers:
             return self._markers[layer]
         stored_as = self.entries[f"{layer}.weight"].type
-        return {"format": "float8_e4m3fn" if stored_as == FP8[0] else "float8_e5m2"} if stored_as in FP8 else {}
+        return (
+            {"format": "float8_e4m3fn" if stored_as == FP8_TYPES[0] else "float8_e5m2"}
+            if stored_as in FP8_TYPES
+            else {}
+        )
 
-    def own_precision(self, layer: str) -> str | None:
-        """Of a layer that `checked_parts` has passed."""
-        return own_precision(self.options(layer), lambda part: self.entries.get(f"{layer}.{part}"))
+    def own_precision(self, layer: str) -> Precision | None:
+        """That which runs a checked layer as its file means. None for a float layer, or a format without a kernel."""
 
-    def holds(self, layer: str, precision: str) -> bool:
+        def type_of(part: str) -> str | None:
+            return entry.type if (entry := self.entries.get(f"{layer}.{part}")) else None
+
+        options = self.options(layer)
+        readers = [
+            x for x in QUANTIZED.values() if options.get("format") in x.READS and rotation_group(options) == GROUP
+        ]
+        return next((x for x in readers if x.is_meant_by(options, type_of)), None)
+
+    def holds(self, layer: str, precision: Precision) -> bool:
         """Whether `rows` gives the layer's own codes in that precision."""
-        own = self.own_precision(layer)
-        return own == precision or (own is not None and (self.options(layer)["format"], precision) in READERS)
+        return self.own_precision(layer) is not None and self.options(layer)["format"] in precision.READS
 
     def checked_parts(self, layer: str, shape: tuple[int, ...]) -> list[str]:
         """The tensors that make up a layer. Refuses, from the header alone, one that `rows` could not read."""
@@ -67,11 +76,11 @@ class Checkpoint:
         if not (options := self.options(layer)):
             if weight.type not in FLOATS or f"{layer}.weight_scale" in self.entries:
                 raise self.error(f"{layer}.weight is quantized ({weight.type}) in a format that the file does not name")
-        elif (name := str(options.get("format"))) not in FORMATS:
-            raise self.error(f"{layer} is stored as {name!r}. QuickDiT reads {', '.join(FORMATS)}")
+        elif (name := str(options.get("format"))) not in STORED_FORMATS:
+            raise self.error(f"{layer} is stored as {name!r}. QuickDiT reads {', '.join(STORED_FORMATS)}")
         elif len(shape) == 2:
             return self._checked_quantized_parts(layer, shape, options)
-        elif weight.type not in FP8 or f"{layer}.weight_scale" in self.entries:
+        elif weight.type not in FP8_TYPES or f"{layer}.weight_scale" in self.entries:
             raise self.error(f"{layer} is marked {name}, but is no matrix")
         if weight.shape != shape:
             raise self.error(f"{layer}.weight has shape {list(weight.shape)}, but the other layers imply {list(shape)}")
@@ -79,7 +88,7 @@ class Checkpoint:
 
     def _checked_quantized_parts(self, layer: str, shape: tuple[int, ...], options: Options) -> list[str]:
         try:
-            expected = FORMATS[options["format"]].parts(shape[0], shape[1], options)
+            expected = STORED_FORMATS[options["format"]].parts(shape[0], shape[1], options)
         except ValueError as error:
             raise self.error(f"{layer}: {error}") from None
         found = {part: self.entries.get(f"{layer}.{part}") for part in expected}
@@ -99,18 +108,18 @@ class Checkpoint:
         return sorted(self.entries.keys() - read - {"scaled_fp8"})
 
     def rows(
-        self, layer: str, shape: tuple[int, ...], device: torch.device, precision: str
-    ) -> Iterator[Tensor | Quantized]:
+        self, layer: str, shape: tuple[int, ...], device: torch.device, precision: Precision | None
+    ) -> Iterator[Tensor | Weight]:
         """A layer in chunks of rows: floats, or codes where the file has them in `precision` or on INT8's grid."""
         parts = {part: self._read(f"{layer}.{part}", device) for part in self.checked_parts(layer, shape)}
         options, peaks = self.options(layer), list[Tensor]()
-        native = READERS.get((options["format"], precision)) if self.holds(layer, precision) else None
+        kept_as = precision if precision and self.holds(layer, precision) else None
         for rows in row_chunks(shape, device):
-            chunk: Tensor | Quantized
-            if native:
-                chunk = native(parts, rows, options)
+            chunk: Tensor | Weight
+            if kept_as:
+                chunk = kept_as.read(parts, rows, options)
             elif options and len(shape) == 2:
-                chunk = FORMATS[options["format"]].decode(parts, rows, options)
+                chunk = STORED_FORMATS[options["format"]].decode(parts, rows, options)
             else:
                 chunk = parts["weight"][rows].float()
             if isinstance(chunk, Tensor):
@@ -119,7 +128,7 @@ class Checkpoint:
                 peaks += torch.aminmax(values)
             yield chunk
         if not torch.stack(peaks).isfinite().all():
-            raise self.error(f"{layer} holds NaN or infinity, so the file is damaged")
+            raise self.error(f"{layer} holds NaN or infinity, so the file is damaged. Download it again.")
 
     def _read(self, name: str, device: torch.device) -> Tensor:
         file, key = self._places[name]
@@ -139,10 +148,10 @@ class Checkpoint:
                 markers |= {name.removeprefix(self.prefix): m for name, m in json.loads(listed)["layers"].items()}
             return {layer: {"format": None} | (m.get("params") or {}) | m for layer, m in markers.items()}
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-            raise self.error(f"its quantization markers are malformed ({error!r})") from None
+            raise self.error(f"its notes on how it was quantized are damaged ({error!r}). Download it again.") from None
 
 
 @contextmanager
-def open_checkpoint(files: ModelFiles) -> Iterator[Checkpoint]:
+def open_checkpoint(files: ModelFiles, anchors: Sequence[str] = ()) -> Iterator[Checkpoint]:
     with ExitStack() as stack:
-        yield Checkpoint(files, [stack.enter_context(closing(TensorFile(path))) for path in files.weights])
+        yield Checkpoint(files, [stack.enter_context(closing(TensorFile(path))) for path in files.weights], anchors)

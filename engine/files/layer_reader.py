@@ -6,22 +6,23 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 
-from ..formats import FORMAT_OF_PRECISION, Quantized
-from ..formats.precision import QuantizedByRows
+from ..formats.precision import Precision, QuantizedByRows, Weight
 from .checkpoint import Checkpoint
 
 Edit = Callable[[Tensor], Tensor]  # changes an fp32 weight, in place if it likes; equal edits must do the same
 Sources = Mapping[str, Mapping[str, tuple[int, ...]]]  # each layer's rows come from these stored layers, in order
-
-WHOLE_LAYER_WORKSPACE = 10  # bytes a value to quantize a layer whole, as int4-a4 does. The others need fewer
 
 
 def seeded(device: torch.device, name: str) -> torch.Generator:
     return torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(zlib.crc32(name.encode()))
 
 
-def _in_float(chunk: Tensor | Quantized) -> Tensor:
-    return chunk.dequantize() if isinstance(chunk, Quantized) else chunk
+def joined_shape(stored: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    return sum(shape[0] for shape in stored.values()), *next(iter(stored.values()))[1:]
+
+
+def _in_float(chunk: Tensor | Weight) -> Tensor:
+    return chunk.dequantize() if isinstance(chunk, Weight) else chunk
 
 
 class LayerReader:
@@ -35,37 +36,36 @@ class LayerReader:
             return edit(self._pristine(layer, torch.float32)).to(dtype)
         return self._pristine(layer, dtype)
 
-    def quantized(self, precision: str, *layers: str) -> Quantized:
+    def quantized(self, precision: Precision, *layers: str) -> Weight:
         """Their rows as one weight. Codes that a file has in this precision are kept."""
-        kind = FORMAT_OF_PRECISION[precision]
         is_held = all(self._checkpoint.holds(stored, precision) for layer in layers for stored in self._sources[layer])
-        by_rows = issubclass(kind, QuantizedByRows)
+        by_rows = issubclass(precision, QuantizedByRows)
         if self._edits.keys().isdisjoint(layers) and (by_rows or is_held):
             return self._unedited(precision, layers)
         if by_rows and len(layers) > 1:
-            return kind.stack(self.quantized(precision, layer) for layer in layers)
+            return precision.stack(self.quantized(precision, layer) for layer in layers)
 
         weights = [self.floats(layer, torch.float32) for layer in layers]
         weight, dither = weights[0] if len(layers) == 1 else torch.cat(weights), seeded(self._device, layers[0])
         del weights
-        if is_held and kind.edited is not Quantized.edited:  # the default has no use for the old codes
+        if is_held and precision.edited is not Weight.edited:  # the default has no use for the old codes
             return self._unedited(precision, layers).edited(weight, dither)
-        # Most quantized formats sit on INT8's grid, where rounding to nearest would erase a small edit.
-        is_on_grid = precision == "int8" and any(map(self._checkpoint.options, self._sources[layers[0]]))
-        return kind.quantize(weight, dither if is_held or is_on_grid else None)
+        is_on_grid = precision.HOLDS_OTHER_GRIDS and any(map(self._checkpoint.options, self._sources[layers[0]]))
+        return precision.quantize(weight, dither if is_held or is_on_grid else None)
 
-    def _unedited(self, precision: str, layers: Sequence[str]) -> Quantized:
-        kind, chunks = FORMAT_OF_PRECISION[precision], (p for layer in layers for p in self._chunks(layer, precision))
-        return kind.stack(chunk if isinstance(chunk, kind) else kind.quantize(_in_float(chunk)) for chunk in chunks)
+    def _unedited(self, precision: Precision, layers: Sequence[str]) -> Weight:
+        chunks = (p for layer in layers for p in self._chunks(layer, precision))
+        return precision.stack(
+            chunk if isinstance(chunk, precision) else precision.quantize(_in_float(chunk)) for chunk in chunks
+        )
 
     def _pristine(self, layer: str, dtype: torch.dtype) -> Tensor:
-        shapes, start = list(self._sources[layer].values()), 0
-        weight = torch.empty(sum(shape[0] for shape in shapes), *shapes[0][1:], dtype=dtype, device=self._device)
-        for rows in map(_in_float, self._chunks(layer, "exact")):
+        weight, start = torch.empty(joined_shape(self._sources[layer]), dtype=dtype, device=self._device), 0
+        for rows in map(_in_float, self._chunks(layer, None)):
             weight[start : start + len(rows)] = rows
             start += len(rows)
         return weight
 
-    def _chunks(self, layer: str, precision: str) -> Iterator[Tensor | Quantized]:
+    def _chunks(self, layer: str, precision: Precision | None) -> Iterator[Tensor | Weight]:
         for stored, shape in self._sources[layer].items():
             yield from self._checkpoint.rows(stored, shape, self._device, precision)

@@ -1,32 +1,36 @@
 """Each way in which a model will not run as its file might lead one to expect."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from ..formats.precision import Precision
 from ..log import some
 from .checkpoint import Checkpoint
+from .layer_reader import Sources
 
 
-def unread_notices(checkpoint: Checkpoint, shapes: dict[str, tuple[int, ...]]) -> list[str]:
+def file_notices(
+    checkpoint: Checkpoint, sources: Sources, is_ours: Callable[[str], bool], precision: Precision
+) -> list[str]:
+    shapes = {layer: shape for stored in sources.values() for layer, shape in stored.items()}
     unread = checkpoint.unread_keys(shapes)
-    return [f"QuickDiT ignores these tensors of {checkpoint.name}: {some(unread)}"] if unread else []
+    notices = [f"QuickDiT ignores these tensors of {checkpoint.name}: {some(unread)}"] if unread else []
+    return notices + format_notices(checkpoint, list(filter(is_ours, shapes)), precision)
 
 
-def format_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: str) -> list[str]:
+def format_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: Precision) -> list[str]:
     """For the `layers` that will run in `precision`."""
     options, notices = {layer: checkpoint.options(layer) for layer in layers}, list[str]()
-    if precision == "exact" or not any(options.values()):
+    if not precision.QUANTIZES or not any(options.values()):
         return notices
+    file, name = checkpoint.name, precision.NAME
     if decoded := [layer for layer in layers if options[layer] and not checkpoint.holds(layer, precision)]:
-        names = ", ".join(sorted({options[layer]["format"] for layer in decoded}))
-        if owns := sorted(filter(None, set(map(checkpoint.own_precision, decoded)))):
-            action = f"QuickDiT decodes {checkpoint.name} from {names}, which is precision {some(owns)}, to {precision}"
-        else:
-            action = (
-                f"QuickDiT has no kernel for {names} as {checkpoint.name} has it, so it decodes that to {precision}"
-            )
-        notices.append(f"{action}. That takes {precision}'s memory, and keeps the file's own rounding errors")
-    if spared := [layer for layer, o in options.items() if not o or o.get("full_precision_matrix_mult")]:
+        formats = ", ".join(sorted({options[layer]["format"] for layer in decoded}))
+        owns = sorted(own.NAME for own in set(map(checkpoint.own_precision, decoded)) if own)
+        cause = f"which is precision {some(owns)}" if owns else "which QuickDiT has no kernel for"
         notices.append(
-            f"QuickDiT runs these as {precision}, though {checkpoint.name} keeps them in float: {some(spared)}"
+            f"{file} is stored as {formats}, {cause}. QuickDiT converts it to {name} as it loads. That takes as much "
+            f"memory as any {name} model, and the quality is at best the file's."
         )
+    if spared := [layer for layer, o in options.items() if not o or o.get("full_precision_matrix_mult")]:
+        notices.append(f"QuickDiT runs these layers as {name}, though {file} keeps them unquantized: {some(spared)}")
     return notices

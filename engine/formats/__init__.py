@@ -1,14 +1,17 @@
-"""How a weight is stored, and how activations are prepared to meet it."""
+"""The precisions, one file each, and the formats in which files store them."""
 
+from . import decoded
+from .exact import FloatWeight
 from .int4 import CodebookInt4
 from .int4_a4 import LowRankInt4
 from .int8 import RotatedInt8
 from .mxfp8 import BlockFp8
-from .precision import Quantized
+from .precision import Precision
 
-FORMAT_OF_PRECISION: dict[str, type[Quantized]] = {
-    "int8": RotatedInt8,
-    "mxfp8": BlockFp8,
-    "int4": CodebookInt4,
-    "int4-a4": LowRankInt4,
-}
+# The one list, in the order of the nodes' choices. Every other is derived from it.
+_ALL: list[Precision] = [FloatWeight, RotatedInt8, BlockFp8, CodebookInt4, LowRankInt4]
+DEFAULT = RotatedInt8  # for a float file or a mixed one. It needs no Triton, and ComfyUI's own layers can hold it
+
+PRECISIONS = {precision.NAME: precision for precision in _ALL}
+QUANTIZED = {name: precision for name, precision in PRECISIONS.items() if precision.QUANTIZES}
+STORED_FORMATS = {name: stored for precision in _ALL for name, stored in precision.STORED.items()} | decoded.STORED

@@ -1,4 +1,4 @@
-"""Unquantized weights, multiplied by torch."""
+"""`exact`: unquantized weights, multiplied by torch."""
 
 from dataclasses import dataclass
 
@@ -6,16 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...kernels.gemm import Epilogue
+from ...kernels.gemm import Epilogue, Vector
+from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
-from .linear import Linear, Rows
+from .precision import Linear, Rows, Weight
 
 
 @dataclass(frozen=True)
 class DenseLinear(Linear):
     weight: Tensor  # [N, K]
 
-    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Tensor | None = None) -> None:
+    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Vector = None) -> None:
         x, modulation, eps = rows
         if modulation is not None:
             x = F.layer_norm(x, x.shape[1:], 1 + modulation, eps=eps)
@@ -27,3 +28,29 @@ class DenseLinear(Linear):
             out.addcmul_(F.linear(x, self.weight), vector)
         else:
             torch.mm(x, self.weight.T, out=out)
+
+
+@dataclass(frozen=True)
+class FloatWeight(Weight):
+    NAME, TOOLTIP = "exact", "does not quantize, and needs twice the memory of int8."
+    BITS, QUANTIZES, HIDDEN_COPIES = 16, False, 5
+
+    values: Tensor  # [N, K]
+
+    @classmethod
+    def quantize(cls, weight: Tensor, dither: torch.Generator | None = None) -> "FloatWeight":
+        return cls(weight)
+
+    def dequantize(self) -> Tensor:
+        return self.values.float()
+
+    def arrange(self, ops: Operations, epilogue: Epilogue) -> Linear:
+        return DenseLinear(epilogue, self.values)
+
+    @staticmethod
+    def arranged_bytes(n: int, k: int, tuning: Tuning, dtype: torch.dtype) -> int:
+        return n * k * dtype.itemsize
+
+    @staticmethod
+    def kernels(tuning: Tuning) -> tuple[str, ...]:
+        return ()

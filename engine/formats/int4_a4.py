@@ -1,6 +1,6 @@
-"""Rotated INT4 for INT4 activations. A bf16 branch carries the weight's largest directions, and sees them unrounded."""
+"""`int4-a4`. Rotated INT4 for INT4 activations. A bf16 branch carries the weight's largest directions, unrounded."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,19 +8,30 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.common.hadamard import convrot
-from ...kernels.common.nibbles import INT4_GROUP, pack, unpack_scaled
+from ...kernels.common.nibbles import INT4_GROUP, pack, unpack, unpack_scaled
 from ...kernels.common.rounding import SMALLEST_PEAK, round_to_int8
-from ...kernels.gemm import Epilogue, in_epilogue_order
+from ...kernels.gemm import Epilogue, Vector, in_epilogue_order
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
-from .int8 import Int8Linear
-from .linear import Linear, Rows
-from .precision import Quantized, is_near, noise_like, row_chunks
+from .int4 import CodebookInt4
+from .int8 import Int8Linear, RotatedInt8, from_rotated_codes
+from .precision import Linear, Precision, Rows, Weight, is_near, noise_like, row_chunks
+from .stored import PACKED, Options, Part, Parts, StoredFormat, check_rotation, row_scale, scale_of
 
 MOST_RANK, RANK_TILE = 128, 64
 ITERATIONS = 3
 # What a group's extreme is scaled to. The scale's sign puts it on the side that has -8; clipping it pays.
 EXTREME = -8.4
+
+
+def _w4a4_parts(n: int, k: int, options: Options) -> dict[str, Part]:
+    check_rotation(k, options)
+    return {"weight": Part(PACKED, [(n, k // 2)]), "weight_scale": row_scale(n)}
+
+
+def _decode_w4a4(parts: Parts, rows: slice, options: Options) -> Tensor | RotatedInt8:
+    signed = (unpack(parts["weight"][rows]).int() ^ 8) - 8
+    return from_rotated_codes(signed, scale_of(parts, "weight_scale", rows), options)
 
 
 def rank_of(k: int) -> int:
@@ -45,7 +56,7 @@ def _largest_directions(weight: Tensor) -> Tensor:
 class LowRankLinear(Linear):
     weight: "LowRankInt4"
 
-    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Tensor | None = None) -> None:
+    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Vector = None) -> None:
         packed, multiples, scale, up, down, int8_scale = self.weight
         if ops.tuning.int4_stages:
             codes, scales, rotated = ops.quantize_int4(*rows)
@@ -58,8 +69,13 @@ class LowRankLinear(Linear):
 
 
 @dataclass(frozen=True)
-class LowRankInt4(Quantized):
+class LowRankInt4(Weight):
     """The rotated weight is codes * multiples * scale + up @ down."""
+
+    NAME, TOOLTIP = "int4-a4", "suits RTX 30 and 40. It also computes in 4 bits, and changes the picture the most."
+    BITS, FALLBACK, EXPANDS, HIDDEN_COPIES, LOADING_BYTES = 4, CodebookInt4, True, 3, 10
+    STORED, READS = {"convrot_w4a4": StoredFormat(_w4a4_parts, _decode_w4a4, bits=4)}, ("convrot_w4a4",)
+    MARKER, KITCHEN_LAYOUT = {"format": "convrot_w4a4"}, ("TensorCoreConvRotW4A4Layout", {})
 
     packed: Tensor  # uint8 [N, K / 2], two's complement
     multiples: Tensor  # int8 [N, K / 64]
@@ -67,6 +83,21 @@ class LowRankInt4(Quantized):
     up: Tensor  # bf16 [N, rank], padded with zeros to whole tiles
     down: Tensor  # bf16 [rank, K]
     int8_scale: Tensor  # fp32 [N], of the whole sum: for GPUs that run it with INT8 activations
+
+    @classmethod
+    def runs_as(cls, tuning: Tuning, is_files_own: bool, gpu: str) -> tuple[Precision, str | None]:
+        if tuning.int4_stages:
+            return cls, None
+        notice = f"QuickDiT keeps the 4-bit weights of int4-a4, but computes in 8 bits, which is faster on {gpu}."
+        return CodebookInt4 if is_files_own else cls, notice  # the same codes, without an empty branch
+
+    @staticmethod
+    def is_meant_by(options: Options, type_of: Callable[[str], str | None]) -> bool:
+        return options.get("linear_dtype") != "int8"
+
+    @classmethod
+    def read(cls, parts: Parts, rows: slice, options: Options) -> "LowRankInt4":
+        return cls.of_rows(parts["weight"][rows].view(torch.uint8), scale_of(parts, "weight_scale", rows))
 
     @classmethod
     def quantize(cls, weight: Tensor, dither: torch.Generator | None = None) -> "LowRankInt4":
@@ -124,7 +155,7 @@ class LowRankInt4(Quantized):
         return LowRankLinear(epilogue, replace(self, **by_rows))
 
     @staticmethod
-    def arranged_bytes(n: int, k: int, tuning: Tuning) -> int:
+    def arranged_bytes(n: int, k: int, tuning: Tuning, dtype: torch.dtype) -> int:
         return n * (k // 2 + k // INT4_GROUP + 8) + 2 * stored_rank(k) * (n + k)
 
     @staticmethod

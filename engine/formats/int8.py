@@ -1,17 +1,37 @@
-"""Rotated INT8: stock's `int8_tensorwise` with ConvRot."""
+"""`int8`. Rotated INT8: stock's `int8_tensorwise` with ConvRot."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ...kernels.common.hadamard import convrot, transpose_groups
+from ...kernels.common.hadamard import GROUP, convrot, transpose_groups
 from ...kernels.common.rounding import SMALLEST_PEAK, round_to_int8
-from ...kernels.gemm import Epilogue, in_epilogue_order
+from ...kernels.gemm import Epilogue, Vector, in_epilogue_order
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
-from .linear import Linear, Rows
-from .precision import QuantizedByRows, noise_like
+from .exact import FloatWeight
+from .precision import Linear, QuantizedByRows, Rows, noise_like
+from .stored import Options, Part, Parts, StoredFormat, check_rotation, rotation_group, row_scale, scale_of
+
+
+def from_rotated_codes(codes: Tensor, scale: Tensor, options: Options) -> "Tensor | RotatedInt8":
+    """Where the rotation is the kernels' own, the codes are kept as they are."""
+    if (group := rotation_group(options)) == GROUP:
+        return RotatedInt8(codes.to(torch.int8), scale)
+    return convrot(codes * scale[:, None], group)
+
+
+def _int8_parts(n: int, k: int, options: Options) -> dict[str, Part]:
+    if options.get("convrot"):
+        check_rotation(k, options)
+    return {"weight": Part(("I8",), [(n, k)]), "weight_scale": row_scale(n)}
+
+
+def _decode_int8(parts: Parts, rows: slice, options: Options) -> "Tensor | RotatedInt8":
+    codes, scale = parts["weight"][rows], scale_of(parts, "weight_scale", rows)
+    return from_rotated_codes(codes, scale, options) if options.get("convrot") else codes * scale[:, None]
 
 
 @dataclass(frozen=True)
@@ -20,16 +40,25 @@ class Int8Linear(Linear):
     scale: Tensor  # fp32 [N]
     file_order: bool = False  # or with each group transposed, as the activations' quantizer prefers
 
-    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Tensor | None = None) -> None:
+    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Vector = None) -> None:
         ops.int8_gemm(*ops.rotate_quantize(*rows, self.file_order), *self, out, self.epilogue, vector)
 
 
 @dataclass(frozen=True)
 class RotatedInt8(QuantizedByRows):
-    NEEDS_TRITON = False
+    NAME, TOOLTIP = "int8", "suits every card, and is the closest to the original."
+    FALLBACK, HOLDS_OTHER_GRIDS = FloatWeight, True
+    STORED, READS = {"int8_tensorwise": StoredFormat(_int8_parts, _decode_int8)}, ("int8_tensorwise",)
+    MARKER = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": GROUP}
+    KITCHEN_LAYOUT = "TensorWiseINT8Layout", {"per_channel": True, "convrot": True}
+    WRITES = {"weight": "I8", "weight_scale": "F32"}
 
     codes: Tensor  # int8 [N, K]
     scale: Tensor  # fp32 [N]
+
+    @staticmethod
+    def is_meant_by(options: Options, type_of: Callable[[str], str | None]) -> bool:
+        return bool(options.get("convrot"))
 
     @classmethod
     def quantize_chunk(cls, chunk: Tensor, dither: torch.Generator | None = None) -> "RotatedInt8":
@@ -52,7 +81,7 @@ class RotatedInt8(QuantizedByRows):
         Int8Linear(epilogue, self.codes, self.scale, file_order=True).apply(ops, Rows(x), out, bias)
 
     @staticmethod
-    def arranged_bytes(n: int, k: int, tuning: Tuning) -> int:
+    def arranged_bytes(n: int, k: int, tuning: Tuning, dtype: torch.dtype) -> int:
         return n * (k + 4)
 
     @staticmethod

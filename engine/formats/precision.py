@@ -1,22 +1,46 @@
-"""What the loader asks of a quantized format."""
+"""What a precision's file must say: the class is the precision, and an instance is a weight in it."""
 
+import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...kernels.common.tensors import Tensors
-from ...kernels.gemm import Epilogue
+from ...kernels.gemm import Epilogue, Vector
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
-from .linear import Linear, Rows
+from ...kernels.probes.answers import Check, Use
+from ...kernels.selfcheck import checks_of
+from .stored import Options, Parts, StoredFormat
 
-Format = TypeVar("Format", bound="Quantized")
+Same = TypeVar("Same", bound="Weight")
 ByRows = TypeVar("ByRows", bound="QuantizedByRows")
+Precision = type["Weight"]
+MARKER_BYTES = 80  # padded, as every other tensor's length is, so that those after it stay aligned in a mapped file
+
+
+class Rows(NamedTuple):
+    """A layer's input: x or, with a modulation, LayerNorm(x) * (1 + modulation)."""
+
+    x: Tensor  # [M, K]
+    modulation: Tensor | None = None  # [K]
+    eps: float = 0.0
+
+
+@dataclass(frozen=True)
+class Linear(Tensors, ABC):
+    """A weight [N, K] as the kernels read it, with its epilogue."""
+
+    epilogue: Epilogue
+
+    @abstractmethod
+    def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Vector = None) -> None:
+        """Fills or updates `out`, as the epilogue says."""
 
 
 def row_chunks(shape: Sequence[int], device: torch.device) -> list[slice]:
@@ -35,21 +59,63 @@ def is_near(edited: Tensor, before: Tensor) -> bool:
 
 
 @dataclass(frozen=True)
-class Quantized(Tensors, ABC):
+class Weight(Tensors, ABC):
     """A weight [N, K], or some of its rows, with the numbers and in the order that a file has."""
 
-    NEEDS_TRITON: ClassVar[bool] = True
+    NAME: ClassVar[str]
+    TOOLTIP: ClassVar[str]  # it follows the name
+    BITS: ClassVar[int] = 8
+    QUANTIZES: ClassVar[bool] = True
+    FALLBACK: ClassVar[Precision]  # under `auto`, when a self-check fails. It holds the same weights, or nearly
+    EXPANDS: ClassVar[bool] = False  # each product may make an INT8 copy of the weight, in the file's order
+    HIDDEN_COPIES: ClassVar[int] = 2  # scratch of an MLP, in copies of its hidden rows
+    LOADING_BYTES: ClassVar[int] = 6  # scratch for each value of a layer that is being quantized
+    DEPENDS_ON_GPU: ClassVar[bool] = False  # what `arrange` gives
+    HOLDS_OTHER_GRIDS: ClassVar[bool] = False  # other formats decode to its codes, so their LoRAs need dither too
+
+    STORED: ClassVar[Mapping[str, StoredFormat]] = {}  # the formats that it defines, by ComfyUI's names
+    READS: ClassVar[tuple[str, ...]] = ()  # those whose codes `read` keeps
+    OLD_COMFYUI_READS: ClassVar[bool] = True
+    MARKER: ClassVar[Options]  # of ComfyUI's nearest format
+    KITCHEN_LAYOUT: ClassVar[tuple[str, Options]]  # comfy-kitchen's name and options for that, to race against
+    WRITES: ClassVar[Mapping[str, str]] = {}  # the type of each part that `written` gives; none if it has no file
+
+    @classmethod
+    def runs_as(cls, tuning: Tuning, is_files_own: bool, gpu: str) -> tuple[Precision, str | None]:
+        """With a notice, if that is not what its name says."""
+        return cls, None
+
+    @staticmethod
+    def is_meant_by(options: Options, type_of: Callable[[str], str | None]) -> bool:
+        """Whether a layer in a format of `READS` should run in it. `type_of` gives the type of a part that it has."""
+        return True
+
+    @classmethod
+    def read(cls: type[Same], parts: Parts, rows: slice, options: Options) -> Same:
+        return cls.STORED[options["format"]].decode(parts, rows, options)
+
+    def written(self, layer: str) -> Iterable[Tensor]:
+        return self
+
+    @classmethod
+    def marker(cls) -> Tensor:
+        return torch.tensor(list(json.dumps(cls.MARKER).encode().ljust(MARKER_BYTES)), dtype=torch.uint8)
+
+    @classmethod
+    def checks(cls, tuning: Tuning, dtype: torch.dtype, uses: Iterable[Use]) -> list[Check]:
+        uses = (use._replace(file_order=use.file_order or cls.EXPANDS) for use in uses)
+        return checks_of(cls.kernels(tuning), dtype, uses)
 
     @classmethod
     @abstractmethod
-    def quantize(cls: type[Format], weight: Tensor, dither: torch.Generator | None = None) -> Format:
+    def quantize(cls: type[Same], weight: Tensor, dither: torch.Generator | None = None) -> Same:
         """To the nearest code or, with `dither`, up or down at random so that each is right on average."""
 
     @classmethod
-    def stack(cls: type[Format], chunks: Iterable[Format]) -> Format:
+    def stack(cls: type[Same], chunks: Iterable[Same]) -> Same:
         return cls(*map(torch.cat, zip(*chunks, strict=True)))
 
-    def edited(self: Format, weight: Tensor, dither: torch.Generator) -> Format:
+    def edited(self: Same, weight: Tensor, dither: torch.Generator) -> Same:
         """`weight`, which is this one with a LoRA merged in. Rounding to nearest would erase a small change."""
         return self.quantize(weight, dither)
 
@@ -71,16 +137,16 @@ class Quantized(Tensors, ABC):
 
     @staticmethod
     @abstractmethod
-    def arranged_bytes(n: int, k: int, tuning: Tuning) -> int: ...
+    def arranged_bytes(n: int, k: int, tuning: Tuning, dtype: torch.dtype) -> int: ...
 
     @staticmethod
     @abstractmethod
     def kernels(tuning: Tuning) -> tuple[str, ...]:
-        """Those that multiply by it, in order, under the self-check's names."""
+        """Those that multiply by it, in order, by their names in `Operations`."""
 
 
 @dataclass(frozen=True)
-class QuantizedByRows(Quantized):
+class QuantizedByRows(Weight):
     """Each row is quantized alone, so a float weight never has to be whole in memory."""
 
     @classmethod

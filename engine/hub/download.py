@@ -9,8 +9,7 @@ from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
 from ..files.model_files import CONFIG, LARGEST_JSON, find_files, index_name, read_json, shard_names
 from ..files.tensor_file import TensorFile
-from ..log import logger
-from ..progress import OnProgress, unreported
+from ..log import OnProgress, logger, unreported
 from .atomic_write import publish, require_space, sole_writer
 from .catalog import Download
 from .hashes import combined, hash_afresh, sha256_of

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from huggingface_hub import cached_assets_path
 
-from ..log import logger
-from ..progress import OnProgress, unreported
+from ..log import OnProgress, logger, unreported
 
 CHUNK = 4 << 20
 CLOCK_TICK = 0.02  # seconds; two writes closer than this may leave the same time stamps

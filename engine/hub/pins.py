@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from ..files.model_files import ModelFiles
-from ..progress import OnProgress, unreported
+from ..log import OnProgress, unreported
 from . import catalog
 from .hashes import combined, sha256_of
 

@@ -12,10 +12,10 @@ from .ram import CpuCopy, Ram
 from .streaming import SLOTS, streamed
 
 SHORT_OF_VRAM = (
-    "QuickDiT is short of VRAM, so part of the weights or of the prefix is copied from RAM on every step. "
+    "QuickDiT is short of VRAM, so it copies part of the model or of the prompt cache from RAM on every step. "
     "The picture is the same, but it may take longer."
 )
-PAGEABLE = "QuickDiT may pin no more RAM, so its copies to the GPU are several times slower."
+PAGEABLE = "Page-locked RAM is used up, so QuickDiT's copies to the GPU are slower. Close other programs to free some."
 
 
 class OffloadedBlocks:
@@ -28,6 +28,7 @@ class OffloadedBlocks:
         self._staying: set[int] = set()
         self._on_device: dict[int, Tensors] = {}
         self._in_ram: dict[int, CpuCopy] = {}
+        self.version = 0  # counts changes of their values
 
     def __len__(self) -> int:
         return len(self._sizes)

@@ -9,7 +9,7 @@ import torch
 from ...kernels.gpu import running_on
 from ...kernels.operations import Operations
 from ..files.layer_reader import Edit
-from ..progress import OnProgress, unreported
+from ..log import OnProgress, unreported
 from .offloading import OffloadedBlocks
 from .ram import CpuCopy, Ram
 
@@ -33,7 +33,6 @@ class OffloadedWeights(OffloadedBlocks):
         super().__init__(source.part_sizes(), device, ram)
         self._source = source
         self._edits: Mapping[str, Edit] = {}
-        self.version = 0  # counts changes of the weights' values
 
     @property
     def workspace_bytes(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...kernels.common.tensors import Tensors
 from ...kernels.operations import Operations
 from ...kernels.rope import NormRope
-from ..formats.linear import Linear, Rows
+from ..formats.precision import Linear, Rows
 from .config import EPS, HEAD_DIM
 from .projections import Projections
 

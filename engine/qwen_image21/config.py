@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from ...kernels.common.hadamard import GROUP
 from ...kernels.gemm import Epilogue
 from ...kernels.selfcheck import Use
-from ..file_kinds import kind_of
+from ..families import QWEN_IMAGE_21, kind_of
 from ..files.checkpoint import Checkpoint
+from ..files.layer_reader import Sources
 from ..files.model_files import read_json
-from ..files.notices import format_notices, unread_notices
+from ..formats.precision import Precision
 from .layout import AXES
 
 EPS = 1e-6
@@ -78,10 +79,6 @@ def halves_of(gate_up: str) -> list[str]:
     return [gate_up.removesuffix("gate_up") + half for half in ("gate_layer", "proj")]
 
 
-def is_block_linear(layer: str) -> bool:
-    return layer.startswith("transformer_blocks.") and ".norm_" not in layer
-
-
 def read_config(checkpoint: Checkpoint) -> Config:
     """Checks every layer against it too, so a wrong file is refused before any weight is read."""
     try:
@@ -128,15 +125,15 @@ def _sizes_of(checkpoint: Checkpoint) -> Config:
 def check_quantizable(checkpoint: Checkpoint, config: Config) -> None:
     if config.width % GROUP or config.hidden % GROUP:
         widths = f"{config.width} and {config.hidden}"
-        raise checkpoint.error(f"quantizing needs widths in multiples of {GROUP}, not {widths}. Use precision 'exact'")
+        raise checkpoint.error(f"quantizing needs widths in multiples of {GROUP}, not {widths}. Use precision exact.")
 
 
-def files_precision(checkpoint: Checkpoint, config: Config) -> str | None:
-    """That of all block linears. A file that mixes them has none, and runs as int8, which harms no layer much."""
-    found = {checkpoint.own_precision(layer) for layer in config.layer_shapes() if is_block_linear(layer)}
+def files_precision(checkpoint: Checkpoint, config: Config) -> Precision | None:
+    """That of all block linears. A file that mixes them has none, and takes the default, which harms no layer much."""
+    found = {checkpoint.own_precision(layer) for layer in config.layer_shapes() if QWEN_IMAGE_21.is_ours(layer)}
     return found.pop() if len(found) == 1 else None
 
 
-def file_notices(checkpoint: Checkpoint, config: Config, precision: str) -> list[str]:
-    linears = list(filter(is_block_linear, shapes := config.layer_shapes()))
-    return unread_notices(checkpoint, shapes) + format_notices(checkpoint, linears, precision)
+def quantizable_sources(checkpoint: Checkpoint) -> Sources:
+    check_quantizable(checkpoint, config := read_config(checkpoint))
+    return config.sources()

@@ -12,7 +12,7 @@ from ...kernels.operations import FUSED, Operations, operations_for
 from ..memory.offloading import OffloadedBlocks
 from ..memory.weights import OffloadedWeights
 from ..non_finite import AfterBlock, all_finite, finite_flag, raise_with_cause
-from ..selection import Choices, Selection, checked_selection, missing_triton
+from ..selection import Choices, Selection, checked_selection
 from . import memory
 from .attention import Attending, StoredKeys, attend_from_target, attend_within_prefix, stored_keys
 from .block import project_heads, run_block_
@@ -45,21 +45,30 @@ class Denoiser:
     def move_to(self, device: torch.device) -> None:
         if device == self.device:
             return
-        ops, wanted = operations_for(device), Choices(self.selection.precision, self.selection.attention)
-        if wanted.precision == "mxfp8" and ops.tuning != self.ops.tuning:
-            raise ValueError(f"this mxfp8 model is laid out for {name_of(self.device)}. Load it again for {device}")
-        checked_selection(wanted, None, ops, device, self.dtype, self.config.uses, has_rope=True)
+        ops, wanted = operations_for(device), self.selection
+        if wanted.precision.DEPENDS_ON_GPU and ops.tuning != self.ops.tuning:
+            raise ValueError(f"This model was prepared for {name_of(self.device)}. Load it again for {device}.")
+        checked_selection(
+            Choices(wanted.precision.NAME, wanted.attention),
+            None,
+            ops,
+            device,
+            self.dtype,
+            self.config.uses,
+            has_rope=True,
+        )
         self.ops = ops
         self.weights.move_to(device)
 
     def describe(self, attention: str) -> str:
-        return f"precision {self.selection.precision}, attention {attention}, {self.ops.name} on {name_of(self.device)}"
+        precision = self.selection.precision.NAME
+        return f"precision {precision}, attention {attention}, {self.ops.name} on {name_of(self.device)}"
 
     def working_bytes(self, tokens: int, attention: str) -> int:
         """What a pass over that many tokens needs of VRAM, besides the weights and prefixes."""
-        fused = self.ops.name == FUSED and not missing_triton(self.selection.precision, self.ops)
-        selection = self.selection.precision, fused, attention
-        return memory.activation_bytes(self.config, tokens, *selection, self.dtype) + memory.SLACK
+        precision = self.selection.precision
+        fused = self.ops.name == FUSED and not self.ops.missing_triton(precision.kernels(self.ops.tuning))
+        return memory.activation_bytes(self.config, tokens, precision, fused, attention, self.dtype) + memory.SLACK
 
     def key_segment_sizes(self, tokens: int, attention: str) -> list[int]:
         return memory.key_segment_sizes(self.config, tokens, attention, self.dtype)
@@ -86,14 +95,15 @@ class Denoiser:
         with running_on(self.device):
             if prompt.tokens and not all_finite(torch.stack(repeat(self.ops, lambda _: on_block()))):
                 references = {f"references[{i}]": reference for i, reference in enumerate(prompt.references)}
-                raise_with_cause("prefill", {"context": prompt.context[prompt.mask], **references}, self.ops, repeat)
+                inputs = {"context": prompt.context[prompt.mask], **references}
+                raise_with_cause("Computing the prompt cache", inputs, self.ops, repeat)
 
     def step(self, prefix: RowPrefix, latent: Tensor, sigma: Tensor, attending: Attending, on_block: OnBlock) -> Tensor:
         """latent [channels, h, w] at a scalar noise level -> its velocity."""
         repeat = partial(self._step, prefix, latent, sigma, attending)
         with running_on(self.device):
             if not all_finite(velocity := repeat(self.ops, lambda _: on_block())):
-                stage = f"the step at sigma {sigma.item():.4g}"
+                stage = f"The step at sigma {sigma.item():.4g}"
                 raise_with_cause(stage, {"latent": latent, "sigma": sigma}, self.ops, repeat)
         return velocity
 

@@ -49,18 +49,18 @@ class Prompt:
 
 def check_batch(batch: int) -> None:
     if batch > MAX_BATCH:
-        raise ValueError(f"the batch has {batch:,} pictures, and the limit is {MAX_BATCH:,}")
+        raise ValueError(f"The batch has {batch:,} pictures, and the limit is {MAX_BATCH:,}. Lower the batch size.")
 
 
 def check_limits(text: int, target: Sequence[int], references: Sequence[Tensor]) -> None:
     """It looks at shapes only."""
     if len(references) > MAX_REFERENCES:
-        raise ValueError(f"there are {len(references)} references, and the model takes at most {MAX_REFERENCES}")
+        raise ValueError(f"There are {len(references)} references, and the model takes at most {MAX_REFERENCES}.")
     counts = text, math.prod(target), sum(reference.shape[2:].numel() for reference in references)
     for (name, limit), count in zip(MAX_TOKENS.items(), counts, strict=True):
         if count > limit:
             unit = "" if name == "text" else " of 16 x 16 pixels"
-            raise ValueError(f"there are {count:,} tokens{unit} in the {name}, and the limit is {limit:,}")
+            raise ValueError(f"There are {count:,} tokens{unit} in the {name}, and the limit is {limit:,}. Use fewer.")
 
 
 def check_shape(name: str, tensor: object, expected: Sequence[int | str], hint: str = "") -> None:

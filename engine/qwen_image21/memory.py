@@ -6,7 +6,7 @@ import torch
 
 from ...kernels.attention.workspace import key_regions, size_of
 from ...kernels.gpu import Tuning
-from ..formats import FORMAT_OF_PRECISION
+from ..formats.precision import Precision
 from .block import CHUNK_ROWS
 from .config import HEAD_DIM, Config
 
@@ -18,13 +18,11 @@ def part_of(layer: str) -> int:
     return 1 + int(layer.split(".")[1]) if layer.startswith("transformer_blocks.") else 0
 
 
-def part_sizes(config: Config, precision: str, dtype: torch.dtype, tuning: Tuning) -> list[int]:
+def part_sizes(config: Config, precision: Precision, dtype: torch.dtype, tuning: Tuning) -> list[int]:
     outer = sum(math.prod(shape) for layer, shape in config.layer_shapes().items() if not part_of(layer))
     width, hidden = config.width, config.hidden
-    linears = sum(
-        n * k * dtype.itemsize if precision == "exact" else FORMAT_OF_PRECISION[precision].arranged_bytes(n, k, tuning)
-        for n, k in [(3 * width, width), (width, width), (2 * hidden, width), (width, hidden)]
-    )
+    shapes = [(3 * width, width), (width, width), (2 * hidden, width), (width, hidden)]
+    linears = sum(precision.arranged_bytes(n, k, tuning, dtype) for n, k in shapes)
     return [outer * dtype.itemsize, *[linears + 2 * HEAD_DIM * dtype.itemsize] * config.blocks]
 
 
@@ -38,13 +36,13 @@ def key_segment_sizes(config: Config, tokens: int, attention: str, dtype: torch.
 
 
 def activation_bytes(
-    config: Config, tokens: int, precision: str, fused: bool, attention: str, dtype: torch.dtype
+    config: Config, tokens: int, precision: Precision, fused: bool, attention: str, dtype: torch.dtype
 ) -> int:
     """An upper estimate for a step or a prefill, whichever has more `tokens`, on the kernels or on their twins."""
     chunk = min(tokens, CHUNK_ROWS) * config.hidden
-    expanded = 2 * config.hidden * config.width * precision.startswith("int4")  # the largest weight, as INT8
+    expanded = 2 * config.hidden * config.width * precision.EXPANDS  # the largest weight, as INT8
     if not fused:
         return (8 * tokens * config.width + 4 * chunk) * 4 + 20 * expanded
     attending = (8 if attention == "8bit" else 11) * tokens * config.width  # exact attention joins prefix and target
-    mlp = 2 * tokens * config.width + {"exact": 5, "int4-a4": 3}.get(precision, 2) * chunk
+    mlp = 2 * tokens * config.width + precision.HIDDEN_COPIES * chunk
     return max(attending, mlp) * dtype.itemsize + expanded

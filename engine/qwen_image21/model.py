@@ -15,10 +15,6 @@ from .inputs import check_batch, check_shape, split_prompts, split_sigmas
 from .prefix_cache import PrefixCache
 
 
-def _carry_on() -> None:
-    pass
-
-
 def _needs_of(rows: Sequence[RowPrefix]) -> tuple[int, int]:
     """A step's tokens, and the bytes of its prefixes' slots."""
     return math.prod(rows[0].target), max(row.key_segments.slot_bytes for row in rows)
@@ -81,7 +77,7 @@ class Model:
         def room() -> float:
             return self._spare_bytes(tokens) - weights.slot_bytes
 
-        rows = [cache.prefix_for(prompt, self._attending, room, _carry_on) for prompt in prompts]
+        rows = [cache.prefix_for(prompt, self._attending, room, lambda: None) for prompt in prompts]
         self._planned_for = _needs_of(rows)
         for notice in (
             notice for blocks in (weights, *(row.key_segments for row in rows)) for notice in blocks.notices()
@@ -102,4 +98,4 @@ class Model:
             self._fit_weights(*needs)
             self._planned_for = needs
         batch = zip(rows, latent, split_sigmas(sigma, len(rows)), strict=True)
-        return torch.stack([self._denoiser.step(*row, self._attending, _carry_on) for row in batch])
+        return torch.stack([self._denoiser.step(*row, self._attending, lambda: None) for row in batch])

@@ -82,7 +82,6 @@ class WholeSequence:
             velocity = torch.stack([self._outer.velocity(stream, scale, target) for stream, scale in rows])
         if not all_finite(velocity):
             raise FloatingPointError(
-                "a step gave NaN or infinity. It ran under model patches or with the prefix cache off: "
-                "without those, the error says where it arose"
+                "A step gave NaN or infinity. To learn where, remove any model patches and turn the prompt cache on."
             )
         return velocity

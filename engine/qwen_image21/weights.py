@@ -10,12 +10,10 @@ from torch import Tensor
 from ...kernels.gemm import Epilogue
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
-from ..files.checkpoint import open_checkpoint
-from ..files.layer_reader import WHOLE_LAYER_WORKSPACE, Edit, LayerReader
+from ..families import open_model_file
+from ..files.layer_reader import Edit, LayerReader
 from ..files.model_files import ModelFiles
-from ..formats import Quantized
-from ..formats.exact import DenseLinear
-from ..formats.linear import Linear
+from ..formats.precision import Linear, Precision, Weight
 from . import memory
 from .block import BlockWeights
 from .config import Config
@@ -25,20 +23,21 @@ from .outer_layers import LAYER_OF_FIELD, OuterLayers
 class Reader(Protocol):
     def floats(self, layer: str, dtype: torch.dtype) -> Tensor: ...
 
-    def quantized(self, precision: str, *layers: str) -> Quantized: ...
+    def quantized(self, precision: Precision, *layers: str) -> Weight: ...
 
 
 def read_part(
-    reader: Reader, part: int, config: Config, precision: str, dtype: torch.dtype, ops: Operations
+    reader: Reader, part: int, config: Config, precision: Precision, dtype: torch.dtype, ops: Operations
 ) -> OuterLayers | BlockWeights:
     if not part:
         return OuterLayers(**{field: reader.floats(layer, dtype) for field, layer in LAYER_OF_FIELD.items()})
     block = f"transformer_blocks.{part - 1}"
 
     def linear(epilogue: Epilogue, *names: str) -> Linear:
-        if precision == "exact":
-            return DenseLinear(epilogue, torch.cat([reader.floats(f"{block}.{name}", dtype) for name in names]))
-        return reader.quantized(precision, *(f"{block}.{name}" for name in names)).arrange(ops, epilogue)
+        layers = [f"{block}.{name}" for name in names]
+        if precision.QUANTIZES:
+            return reader.quantized(precision, *layers).arrange(ops, epilogue)
+        return precision.quantize(torch.cat([reader.floats(layer, dtype) for layer in layers])).arrange(ops, epilogue)
 
     return BlockWeights(
         hidden=config.hidden,
@@ -54,7 +53,9 @@ def read_part(
 class WeightSource:
     """Builds any part again from the pristine file, so no float copy is kept for LoRAs to start from."""
 
-    def __init__(self, files: ModelFiles, config: Config, precision: str, dtype: torch.dtype, tuning: Tuning) -> None:
+    def __init__(
+        self, files: ModelFiles, config: Config, precision: Precision, dtype: torch.dtype, tuning: Tuning
+    ) -> None:
         self._tuning = tuning
         self._files, self._config, self._precision, self._dtype = files, config, precision, dtype
         self._stamps = files.stamps()
@@ -68,13 +69,13 @@ class WeightSource:
     def workspace_bytes(self, edited: bool) -> int:
         """An upper estimate for building a part. An adapter's maths holds several fp32 copies of the largest layer."""
         largest = max(map(math.prod, self._config.fused().layer_shapes().values()))
-        return largest * (20 if edited else WHOLE_LAYER_WORKSPACE if self._precision == "int4-a4" else 6)
+        return largest * (20 if edited else self._precision.LOADING_BYTES)
 
     def build(
         self, parts: Sequence[int], edits: Mapping[str, Edit], ops: Operations, device: torch.device
     ) -> Iterator[tuple[int, OuterLayers | BlockWeights]]:
         self._require_unchanged()
-        with open_checkpoint(self._files) as checkpoint:
+        with open_model_file(self._files) as checkpoint:
             reader = LayerReader(checkpoint, self._config.sources(), edits, device)
             for part in parts:
                 built = read_part(reader, part, self._config, self._precision, self._dtype, ops)

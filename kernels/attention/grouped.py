@@ -37,7 +37,7 @@ def quantized_attention(
     """
     _check(q, k, v, key_mask, scale)
     if problem := launch_problem(q.device):
-        warnings.warn(f"QuickDiT's attention runs on slow torch operations: {problem}", stacklevel=2)
+        warnings.warn(f"QuickDiT's attention runs on slow PyTorch operations: {problem}", stacklevel=2)
     require(ops := operations_for(q.device), q.device, check_for(q, key_mask))
     return attend_in_groups(ops, q, k, v, key_mask, scale, budget, q.stride(1) < q.stride(2))
 

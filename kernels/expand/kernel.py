@@ -89,33 +89,15 @@ def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:
         raise ValueError(
             f"{len(codebooks)} codebooks cannot each have whole groups of {CODEBOOK_ROWS} of {len(packed)}"
         )
-    triton_launcher.launch(
-        expand_int4_kernel,
-        (groups // (THREADS.value * ITERATIONS.value),),
-        packed.view(torch.int64),
-        steps,
-        codebooks,
-        out.view(torch.int32),
-        sharing=groups // len(codebooks),
-    )
+    programs, operands = groups // (THREADS.value * ITERATIONS.value), (packed.view(torch.int64), steps, codebooks)
+    triton_launcher.launch(expand_int4_kernel, (programs,), *operands, out.view(torch.int32), groups // len(codebooks))
     return out
 
 
 def expand_low_rank(
     packed: Tensor, multiples: Tensor, scale: Tensor, up: Tensor, down: Tensor, int8_scale: Tensor
 ) -> Tensor:
-    out = _new_codes(packed, multiples, scale, up, down, int8_scale)
-    triton_launcher.launch(
-        expand_low_rank_kernel,
-        (out.shape[1] // INT4_GROUP, len(out) // INT4_GROUP),
-        packed,
-        multiples,
-        scale,
-        up,
-        down,
-        int8_scale,
-        out,
-        K=out.shape[1],
-        rank=len(down),
-    )
+    out = _new_codes(*(operands := (packed, multiples, scale, up, down, int8_scale)))
+    tiles = out.shape[1] // INT4_GROUP, len(out) // INT4_GROUP
+    triton_launcher.launch(expand_low_rank_kernel, tiles, *operands, out, K=out.shape[1], rank=len(down))
     return out

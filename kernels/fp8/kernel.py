@@ -120,20 +120,10 @@ def quantize_mxfp8(
     if x.stride(1) != 1 or not (codes.is_contiguous() and swizzled.is_contiguous()):
         raise ValueError(f"x and its codes need dense rows: got strides {x.stride()}, {codes.stride()}")
     part = PART_OF_A_ROW if modulation is None else max(PART_OF_A_ROW, triton.next_power_of_2(width))
-    triton_launcher.launch(
-        quantize_mxfp8_kernel,
-        (swizzled_shape(rows, width)[0] * triton.cdiv(width, part),),
-        x,
-        modulation,
-        codes if tuning.has_fp8 else codes.view(torch.uint8),
-        swizzled,
-        x_stride=x.stride(0),
-        eps=eps,
-        rows=rows,
-        width=width,
-        BLOCKS=part // e8m0.BLOCK,
-        num_warps=part // PART_OF_A_ROW,
-    )
+    programs = swizzled_shape(rows, width)[0] * triton.cdiv(width, part)
+    tensors = x, modulation, codes if tuning.has_fp8 else codes.view(torch.uint8), swizzled
+    options = {"BLOCKS": part // e8m0.BLOCK, "num_warps": part // PART_OF_A_ROW}
+    triton_launcher.launch(quantize_mxfp8_kernel, (programs,), *tensors, x.stride(0), eps, rows, width, **options)
 
 
 def fold_exponents(codes: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
@@ -141,15 +131,6 @@ def fold_exponents(codes: Tensor, exponents: Tensor) -> tuple[Tensor, Tensor]:
         raise ValueError(f"codes {tuple(codes.shape)} and exponents {tuple(exponents.shape)} must be dense, and agree")
     top, folded, (rows, blocks) = exponents.amax(1), torch.empty_like(codes), exponents.shape
     at_once = LARGEST_CHUNK // e8m0.BLOCK
-    triton_launcher.launch(
-        fold_exponents_kernel,
-        (triton.cdiv(rows * blocks, at_once),),
-        codes,
-        exponents,
-        top,
-        folded,
-        rows,
-        blocks,
-        at_once,
-    )
+    programs = triton.cdiv(rows * blocks, at_once)
+    triton_launcher.launch(fold_exponents_kernel, (programs,), codes, exponents, top, folded, rows, blocks, at_once)
     return folded, powers_of(top)

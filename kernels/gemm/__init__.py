@@ -9,6 +9,7 @@ from ..common.cuda_launcher import aligned
 
 # A SwiGLU weight alternates this many gate rows with as many up rows, so one thread holds both halves of a product.
 SWIGLU_GROUP = 64
+Vector = Tensor | None  # [N]: an epilogue's gate or bias
 
 
 class Epilogue(IntEnum):
@@ -42,7 +43,7 @@ def checked_scale(scale: Tensor, operand: Tensor) -> Tensor:
     return aligned(scale)
 
 
-def checked_vector(vector: Tensor | None, out: Tensor, epilogue: Epilogue) -> Tensor | None:
+def checked_vector(vector: Vector, out: Tensor, epilogue: Epilogue) -> Tensor | None:
     """As the CUDA kernels read it, in out's type."""
     if epilogue not in (Epilogue.ADD_GATED, Epilogue.BIASED):
         return None

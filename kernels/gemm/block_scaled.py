@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..common import triton_launcher
 from ..gpu import Tuning
-from . import Epilogue, checked_sizes
+from . import Epilogue, Vector, checked_sizes
 from .tiles import finish, store_tile, tile_corner
 
 TILE = tl.constexpr(128)  # rows, columns and depth: what one tile of swizzled scales covers
@@ -56,27 +56,13 @@ def block_scaled_gemm(
     b_swizzled: Tensor,
     out: Tensor,
     epilogue: Epilogue,
-    vector: Tensor | None = None,
+    vector: Vector = None,
     *,
     tuning: Tuning,
 ) -> None:
     m, n, k = checked_sizes(a, b, out, epilogue, TILE.value)
     if n % TILE.value:
         raise ValueError(f"b needs a multiple of {TILE.value} rows, not {n}")
-    triton_launcher.launch(
-        block_scaled_gemm_kernel,
-        (triton.cdiv(m, TILE.value) * (n // TILE.value),),
-        a,
-        b,
-        out,
-        a_swizzled,
-        b_swizzled,
-        vector,
-        M=m,
-        N=n,
-        K=k,
-        out_stride=out.stride(0),
-        EPILOGUE=int(epilogue),
-        num_warps=8,
-        num_stages=tuning.block_scaled_stages,
-    )
+    tiles, operands = triton.cdiv(m, TILE.value) * (n // TILE.value), (a, b, out, a_swizzled, b_swizzled, vector)
+    options = {"EPILOGUE": int(epilogue), "num_warps": 8, "num_stages": tuning.block_scaled_stages}
+    triton_launcher.launch(block_scaled_gemm_kernel, (tiles,), *operands, m, n, k, out.stride(0), **options)

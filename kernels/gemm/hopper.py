@@ -8,7 +8,7 @@ from ..common import cuda_launcher
 from ..common.cuda_launcher import aligned, require_aligned
 from ..common.tensor_map import BOX_ROW_BYTES, tensor_map
 from ..gpu import multiprocessors
-from . import Epilogue, checked_scale, checked_sizes, checked_vector
+from . import Epilogue, Vector, checked_scale, checked_sizes, checked_vector
 
 SOURCE = Path(__file__).with_suffix(".cu")
 ROWS, COLUMNS, DEPTH, STAGES, CLUSTER = 128, 256, 128, 4, 2
@@ -17,13 +17,7 @@ SHARED_BYTES = STAGES * ((ROWS + COLUMNS) * DEPTH + 16) + 2 * ROWS * BOX_ROW_BYT
 
 
 def int8_gemm(
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    out: Tensor,
-    epilogue: Epilogue,
-    vector: Tensor | None = None,
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor, epilogue: Epilogue, vector: Vector = None
 ) -> None:
     (m, n, k), a, b = checked_sizes(a, b, out, epilogue, DEPTH), aligned(a), aligned(b)
     require_aligned("out", out)

@@ -9,8 +9,10 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..gpu import LONG_SUM, Tuning, multiprocessors
-from . import Epilogue, checked_sizes
+from . import Epilogue, Vector, checked_sizes
 from .tiles import ADD_GATED, SLICE, finish, halves, tile_corner
+
+ROWS = 128  # of a tile
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -62,28 +64,17 @@ def fp8_gemm(
     b_scale: Tensor,
     out: Tensor,
     epilogue: Epilogue,
-    vector: Tensor | None = None,
+    vector: Vector = None,
     *,
     tuning: Tuning,
 ) -> None:
-    tile = (a.shape[1] > LONG_SUM and tuning.long_fp8_gemm) or tuning.fp8_gemm
-    assert tile is not None
-    m, n, k = checked_sizes(a, b, out, epilogue, tile.depth)
-    tiles, programs = triton.cdiv(m, tile.rows) * triton.cdiv(n, tile.columns), multiprocessors(a.device)
-    descriptor_gemm_kernel[(min(tiles, programs),)](
-        TensorDescriptor.from_tensor(a, [tile.rows, tile.depth]),
-        TensorDescriptor.from_tensor(b, [tile.columns, tile.depth]),
-        TensorDescriptor.from_tensor(out, [tile.rows, SLICE.value * out.shape[1] // n]),
-        a_scale,
-        b_scale,
-        vector,
-        M=m,
-        N=n,
-        K=k,
-        EPILOGUE=int(epilogue),
-        RAGGED_N=n % tile.columns > 0,
-        PROGRAMS=programs,
-        ITERATIONS_A_SUM=tile.iterations_a_sum,
-        num_warps=tile.warps,
-        num_stages=tile.stages - (out.itemsize == 4),  # an fp32 slice takes one stage's shared memory
-    )
+    columns, depth, stages, a_sum = (128, 256, 3, 512) if tuning.short_sums else (256, 128, 4, LONG_SUM)
+    m, n, k = checked_sizes(a, b, out, epilogue, depth)
+    tiles, programs = triton.cdiv(m, ROWS) * triton.cdiv(n, columns), multiprocessors(a.device)
+    boxes = [ROWS, depth], [columns, depth], [ROWS, SLICE.value * out.shape[1] // n]
+    operands = *map(TensorDescriptor.from_tensor, (a, b, out), boxes), a_scale, b_scale, vector
+    iterations = a_sum // depth if tuning.short_sums or k > a_sum else 0  # leaving the tensor core is a sixth slower
+    variant = {"EPILOGUE": int(epilogue), "RAGGED_N": n % columns > 0, "ITERATIONS_A_SUM": iterations}
+    stages -= out.itemsize == 4  # an fp32 slice takes one stage's shared memory
+    kernel = descriptor_gemm_kernel[(min(tiles, programs),)]
+    kernel(*operands, M=m, N=n, K=k, PROGRAMS=programs, num_warps=8, num_stages=stages, **variant)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..common import cuda_launcher
 from ..gpu import Tuning
-from . import Epilogue, checked_sizes, checked_vector
+from . import Epilogue, Vector, checked_sizes, checked_vector
 
 SOURCE = Path(__file__).with_suffix(".cu")
 TILE, ROW_BYTES, THREADS = 128, 128, 256
@@ -24,7 +24,7 @@ def int4_gemm(
     up: Tensor,
     out: Tensor,
     epilogue: Epilogue,
-    vector: Tensor | None = None,
+    vector: Vector = None,
     *,
     tuning: Tuning,
 ) -> None:

@@ -8,12 +8,12 @@ from torch import Tensor
 from ..common.nibbles import unpack_scaled
 from ..fp8.exponents import BLOCK, unswizzle
 from ..fp8.twin import widen
-from . import SWIGLU_GROUP, Epilogue
+from . import SWIGLU_GROUP, Epilogue, Vector
 
 CHUNK = 2048  # weight rows widened to fp32 at a time
 
 
-def _finish(product: Callable[[slice], Tensor], n: int, out: Tensor, epilogue: Epilogue, vector: Tensor | None) -> None:
+def _finish(product: Callable[[slice], Tensor], n: int, out: Tensor, epilogue: Epilogue, vector: Vector) -> None:
     """`product` gives the columns of y for some of the weight's `n` rows."""
     for start in range(0, n, CHUNK):
         y = product(chunk := slice(start, min(start + CHUNK, n)))
@@ -29,13 +29,7 @@ def _finish(product: Callable[[slice], Tensor], n: int, out: Tensor, epilogue: E
 
 
 def row_scaled_gemm(
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    out: Tensor,
-    epilogue: Epilogue,
-    vector: Tensor | None = None,
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor, epilogue: Epilogue, vector: Vector = None
 ) -> None:
     """y = (a [M, K] * a_scale [M]) @ (b [N, K] * b_scale [N]).T, left in `out` as `epilogue` says; `vector` [N]."""
     rows = a.float()
@@ -49,7 +43,7 @@ def block_scaled_gemm(
     b_swizzled: Tensor,
     out: Tensor,
     epilogue: Epilogue,
-    vector: Tensor | None = None,
+    vector: Vector = None,
 ) -> None:
     """The same for MXFP8 operands."""
     blocks = -(-a.shape[1] // BLOCK)
@@ -67,7 +61,7 @@ def int4_gemm(
     up: Tensor,
     out: Tensor,
     epilogue: Epilogue,
-    vector: Tensor | None = None,
+    vector: Vector = None,
 ) -> None:
     """The same for packed INT4 operands, plus the bf16 branch `projected` [M, rank] @ `up` [N, rank].T.
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..common import cuda_launcher
 from ..common.cuda_launcher import aligned, require_aligned
 from ..gpu import multiprocessors
-from . import SWIGLU_GROUP, Epilogue, checked_scale, checked_sizes, checked_vector
+from . import SWIGLU_GROUP, Epilogue, Vector, checked_scale, checked_sizes, checked_vector
 
 SOURCE = Path(__file__).with_suffix(".cu")
 # With the rows of a tile. FP8 adds its products outside the tensor core, which leaves registers for half as many.
@@ -18,13 +18,7 @@ COLUMNS, DEPTH, STAGES, THREADS = 256, 64, 4, 256
 
 
 def row_scaled_gemm(
-    a: Tensor,
-    a_scale: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    out: Tensor,
-    epilogue: Epilogue,
-    vector: Tensor | None = None,
+    a: Tensor, a_scale: Tensor, b: Tensor, b_scale: Tensor, out: Tensor, epilogue: Epilogue, vector: Vector = None
 ) -> None:
     (m, n, k), a, b = checked_sizes(a, b, out, epilogue, DEPTH), aligned(a), aligned(b)
     require_aligned("out", out)

@@ -63,7 +63,7 @@ class Probe(NamedTuple):
 
     answers: Callable[[Operations, torch.device, Check], list[Answer]]
     variant: Callable[[Check, Use], Check] = lambda check, use: check  # that a layer runs
-    under_load: Callable[[Check, int, torch.Generator], Callable[[Operations], Tensor]] | None = None  # given its rows
+    under_load: Any = None  # a check, its rows and a generator -> a job that takes `Operations` and gives a tensor
 
 
 def _differs(found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> Tensor:

@@ -72,7 +72,7 @@ def _answers(ops: Operations, device: torch.device, check: Check) -> list[Answer
     ]
     if not check.masked:
         # The prefix's weights add up to the target's 500, and its values average 10.
-        found.append(answer(f"{question}, after a prefix", 7, ones, True, "it joins prefix and target wrongly"))
+        found.append(answer(f"{question}, after cached keys", 7, ones, True, "it joins cached and new keys wrongly"))
     return found
 
 

@@ -94,7 +94,7 @@ def _answers(run: Runner, block: int, ops: Operations, device: torch.device, che
         found.append(Answer(asked.text, ask(a, b)[0], result_of(asked.expected * scales), misreadings, asked.cause))
     a, b = _unlike(n, block)
     (last, branch), y = ask(a, b), a.values() @ b.values().T
-    question, cause = "rows that all differ", "it takes one row's, tile's or iteration's data for another's"
+    question, cause = "rows that all differ", "it takes one row's or tile's data for another's"
     if branch is None:
         return [*found, Answer(question, last, result_of(y), {}, cause)]
     misreadings = {"it drops the low-rank branch": [result_of(y)]}

@@ -57,7 +57,7 @@ def _ask(ops: Operations, device: torch.device, check: Check) -> str | None:
 
 
 def _failed(device: torch.device, check: Check) -> str:
-    return f"{check} failed its self-check on {name_of(device)}"
+    return f"the kernel {check} failed its self-check on {name_of(device)}"
 
 
 @cache
@@ -93,7 +93,7 @@ def _run_check(ops: Operations, device: torch.device, check: Check) -> str | Non
         if has_lost_context(device):
             history.record(ops, device, ("crashed", check.kernel))
             cause = str(error).partition("\n")[0]
-            advice = f"{RESTART}. After that, 'auto' avoids this kernel"
+            advice = f"{RESTART}. After that, auto avoids this kernel"
             raise KernelFault(f"{failed}: it crashed CUDA ({cause}). {advice}") from error
         fault = f"it could not run ({type(error).__name__}: {error})"
     return fault and f"{failed}: {fault}"

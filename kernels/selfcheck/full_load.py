@@ -19,10 +19,8 @@ class NotChecked(Exception):
 
 def fault_under_load(ops: Operations, device: torch.device, check: Check) -> str | None:
     rows = ROWS_A_MULTIPROCESSOR * multiprocessors(device) + 5
-    if (job := PROBES[check.kernel].under_load) is None:
-        return None
     try:
-        run = job(check, rows, torch.Generator(device).manual_seed(0))
+        run = PROBES[check.kernel].under_load(check, rows, torch.Generator(device).manual_seed(0))
         expected = run(twins(ops.tuning)).float()
     except RuntimeError as error:
         raise NotChecked(str(error).partition("\n")[0]) from None

@@ -1,7 +1,7 @@
 """Our formats as a layout of ComfyUI's quantized tensor, so that it offloads them and merges LoRAs into them.
 
-Its own layouts would not do: it has none for int4-a4, an older one has none for int4, and it quantizes the input of an
-MXFP8 layer before the layer sees it.
+Its own layouts would not do: some have no low-rank branch, an older ComfyUI lacks some, and under others it quantizes
+a layer's input before the layer sees it.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,8 @@ from comfy_kitchen.tensor import BaseLayoutParams
 from torch import Tensor
 
 from ...engine.files.layer_reader import seeded
-from ...engine.formats import Quantized, RotatedInt8
+from ...engine.formats import DEFAULT
+from ...engine.formats.precision import Weight
 from ...kernels.common.hadamard import GROUP
 from ...kernels.common.tensors import pack_into, packed_bytes, placeholder_of, unpacked
 from ...kernels.gpu import running_on
@@ -26,19 +27,19 @@ class QuickDiTLayout(QuantizedLayout):
 
     @dataclass(frozen=True)
     class Params(BaseLayoutParams):
-        placeholder: Quantized
+        placeholder: Weight
 
         def _tensor_fields(self) -> list[str]:
             return []
 
     @classmethod
-    def pack(cls, weight: Quantized, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple:
+    def pack(cls, weight: Weight, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> tuple:
         buffer = torch.empty(packed_bytes(weight), dtype=torch.uint8, device=device)
         pack_into(buffer, weight)
         return buffer, cls.Params(scale=None, orig_dtype=dtype, orig_shape=shape, placeholder=placeholder_of(weight))
 
     @classmethod
-    def quantize(cls, tensor: Tensor, before: Quantized, stochastic_rounding: int | None = 0, **_: Any) -> tuple:
+    def quantize(cls, tensor: Tensor, before: Weight, stochastic_rounding: int | None = 0, **_: Any) -> tuple:
         """ComfyUI calls it with a LoRA merged in, and a seed for the layer."""
         with running_on(tensor.device):
             before = before.map(lambda part: part.to(tensor.device))
@@ -66,22 +67,22 @@ class QuickDiTLayout(QuantizedLayout):
 register_layout_class(NAME, QuickDiTLayout)
 
 
-def as_comfyui_tensor(weight: Quantized, shape: tuple[int, ...]) -> Tensor:
+def as_comfyui_tensor(weight: Weight, shape: tuple[int, ...]) -> Tensor:
     """In RAM."""
     buffer, params = QuickDiTLayout.pack(weight, shape, torch.bfloat16, torch.device("cpu"))
     return QuantizedTensor(buffer, NAME, params)
 
 
-def from_comfyui_tensor(weight: Any) -> Quantized | None:
+def from_comfyui_tensor(weight: Any) -> Weight | None:
     """None for a weight that our kernels cannot take."""
     if not isinstance(weight, QuantizedTensor):
         return None
     params = weight._params
     if weight._layout_cls == NAME:
         return unpacked(params.placeholder, weight._qdata)
-    if weight._layout_cls != "TensorWiseINT8Layout":
+    if weight._layout_cls != DEFAULT.KITCHEN_LAYOUT[0]:
         return None
     rearranged = getattr(params, "transposed", False) or getattr(params, "tiled", False)
     if rearranged or not params.convrot or params.convrot_groupsize != GROUP:
         return None
-    return RotatedInt8(weight._qdata, params.scale.float().flatten().expand(len(weight)).contiguous())
+    return DEFAULT(weight._qdata, params.scale.float().flatten().expand(len(weight)).contiguous())

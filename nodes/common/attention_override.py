@@ -23,19 +23,19 @@ _HARMLESS_OPTIONS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa"
 
 
 class _NotOurs(Exception):
-    """Its argument is the reason."""
+    """Its argument says what such calls did."""
 
 
 def _key_mask(mask: Tensor, batch: int, keys: int) -> Tensor:
     """ComfyUI's masks are [Sq, Sk], [B, Sq, Sk] or [B, H, Sq, Sk], with any size but the last as 1."""
     mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:-1])]  # undoes `expand`
     if mask.shape[-1:] != (keys,) or mask.shape[1 if mask.ndim > 2 else 0 : -1].numel() != 1:
-        raise _NotOurs("a general mask")
+        raise _NotOurs("had a mask that is more than padding")
     mask = mask.reshape(-1, keys)
     counts = mask if mask.dtype == torch.bool else mask == 0
     is_padding = counts.any(1).all() & (mask.dtype == torch.bool or (counts | (mask <= MASKED_OUT)).all())
     if len(mask) not in (1, batch) or not is_padding:
-        raise _NotOurs("a general mask")
+        raise _NotOurs("had a mask that is more than padding")
     return counts
 
 
@@ -73,31 +73,31 @@ class AttentionOverride:
         **options: Any,
     ) -> Tensor:
         if low_precision_attention is False:
-            raise _NotOurs("the model's wish for full precision")
+            raise _NotOurs("were marked by the model as needing full precision")
         if unknown := sorted(options.keys() - _HARMLESS_OPTIONS):
-            raise _NotOurs(f"the option {unknown[0]}")
+            raise _NotOurs(f"had the unknown option {unknown[0]}")
         if launch_problem(q.device):
-            raise _NotOurs("a GPU that the kernels cannot run on")
+            raise _NotOurs("were on a GPU that the kernels cannot run on")
         if {x.ndim for x in (q, k, v)} != {4 if skip_reshape else 3} or k.shape != v.shape:
-            raise _NotOurs("unequal shapes")
+            raise _NotOurs("had inputs of unequal shapes")
         if (*q.shape[:-2], q.shape[-1]) != (*k.shape[:-2], k.shape[-1]):
-            raise _NotOurs("unequal shapes")
+            raise _NotOurs("had inputs of unequal shapes")
         if not skip_reshape:
             q, k, v = (x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2) for x in (q, k, v))
         if q.shape[3] not in HEAD_DIMS:
-            raise _NotOurs(f"heads of {q.shape[3]}")
+            raise _NotOurs(f"had heads of {q.shape[3]}, not of 64 or 128")
         if min(q.shape[2], k.shape[2]) < self._min_tokens or not len(q):
-            raise _NotOurs("short sequences")
+            raise _NotOurs("were below min_tokens")
         if q.dtype not in DTYPES or not q.dtype == k.dtype == v.dtype or (scale is not None and scale <= 0):
-            raise _NotOurs("an unusual dtype or scale")
+            raise _NotOurs("had an unusual data type or scale")
         if torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v)):
-            raise _NotOurs("training")
+            raise _NotOurs("were part of training")
         key_mask = None if mask is None else _key_mask(mask, len(q), k.shape[2])
         if fault := fault_of(ops := operations_for(q.device), q.device, check_for(q, key_mask)):
             if self._by_name:
                 raise KernelFault(fault)
-            warn(f"{fault}. QuickDiT goes on with ComfyUI's attention")
-            raise _NotOurs("a failed self-check")
+            warn(f"QuickDiT goes on with ComfyUI's own attention, because {fault}. Update your GPU driver.")
+            raise _NotOurs("needed a kernel that failed its self-check")
         out = attend_in_groups(ops, q, k, v, key_mask, scale, None, not skip_output_reshape, at_least=RECLAIMABLE)
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 

@@ -1,7 +1,6 @@
 """Counts which way each call of a sampling job went, and says so when the job is done."""
 
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 from comfy.patcher_extension import WrappersMP
@@ -28,13 +27,11 @@ class CallCounts:
         allocate_constants(device)
         self.taken, self.passed_on = 0, Counter()
         result = sample(*args, **kwargs)
-        report = f"QuickDiT's {self._what} took {self.taken} calls, on {operations_for(device).name}"
-        if self.passed_on:
-            reasons = ", ".join(f"{count} for {reason}" for reason, count in self.passed_on.most_common())
-            report += f", and left {self.passed_on.total()} to ComfyUI: {reasons}"
-        elif not self.taken:
-            report = f"No call reached QuickDiT's {self._what}: a later node replaced it, or this model bypasses it"
-        last_job.note(self._what, report)
-        tell: Callable[[str], None] = show if self.taken else warn
-        tell(report)
+        total = self.taken + self.passed_on.total()
+        report = f"QuickDiT ran {self.taken} of {total} {self._what} calls on {operations_for(device).name}"
+        report += "".join(f"; {count} {reason}" for reason, count in self.passed_on.most_common()) + "."
+        if not total:
+            report = f"No {self._what} call reached QuickDiT. A later node replaced it, or this model does not use it."
+        last_job.current()[self._what] = report
+        (show if self.taken else warn)(report)
         return result

@@ -10,7 +10,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...engine.files.model_files import ModelFiles, index_name
 from ...engine.files.tensor_file import SUFFIXES, TensorFile
-from .job_report import SELECTION, as_stock, last_job
+from .job_report import SELECTION, last_job
 
 PRECISION = "comfyui"
 NO_8BIT = (
@@ -40,19 +40,13 @@ def why_unreadable(name: str) -> str | None:
 
 def _note_job(name: str, sample: Any, *args: Any, **kwargs: Any) -> Any:
     """Or the report would show an earlier job as the last."""
-    last_job.note("model", f"{name}: ComfyUI's own loader and layers")
+    last_job.current()["model"] = f"{name}: ComfyUI's own loader and layers"
     return sample(*args, **kwargs)
 
 
 def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **comfyui_options: Any) -> Any:
-    model = comfy.sd.load_diffusion_model(str(files.weights[0]), **comfyui_options)
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, partial(_note_job, files.name))
-    return model
-
-
-def open_or_explain(files: ModelFiles, precision: str, attention: str, **comfyui_options: Any) -> Any:
     try:
-        model = open_with_comfyui(files, precision, attention, **comfyui_options)
+        model = comfy.sd.load_diffusion_model(str(files.weights[0]), **comfyui_options)
     except torch.OutOfMemoryError:
         raise  # ComfyUI frees memory when it sees this one
     except Exception as error:
@@ -61,6 +55,8 @@ def open_or_explain(files: ModelFiles, precision: str, attention: str, **comfyui
             f"ComfyUI's own loader cannot open {files.name}. Check that it is a diffusion model. If it is a new one, "
             f"update ComfyUI or try the precision auto. ComfyUI says: {error}"
         ) from error
-    selection = as_stock("QuickDiT checked the file's hash, and ComfyUI's own loader opened it", "as ComfyUI chooses")
-    model.set_attachments(SELECTION, selection._replace(precision=PRECISION, notices=[NO_8BIT] * (attention == "8bit")))
+    model.add_wrapper(WrappersMP.OUTER_SAMPLE, partial(_note_job, files.name))
+    model.set_attachments(
+        SELECTION, f"Precision {PRECISION}, attention as ComfyUI chooses. QuickDiT only checked the hash."
+    )
     return model

@@ -1,7 +1,6 @@
 """Messages that a user sees: in the log, and on the node that is running."""
 
 import logging
-from dataclasses import dataclass, field
 
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
@@ -9,27 +8,28 @@ from server import PromptServer
 from ...engine.log import logger
 
 
-@dataclass
-class _Shown:
-    """A node shows one text, so each message is sent with those before it from the same run of that node."""
+class OfOneNode(dict[str, str]):
+    """Texts by topic, from the last node that added one."""
 
-    run: object = None
-    lines: list[str] = field(default_factory=list)
+    _node: object = None
+
+    def current(self) -> "OfOneNode":
+        """Emptied if another node, or another job, is running now."""
+        if (running := get_executing_context()) != self._node:
+            self._node = running
+            self.clear()
+        return self
 
 
-_shown = _Shown()
+_shown = OfOneNode()  # a node shows one text, so each message is sent with those before it
 
 
 def show(message: str, level: int = logging.INFO) -> None:
-    running = get_executing_context()
-    if running != _shown.run:
-        _shown.run, _shown.lines = running, []
-    if running is not None and message in _shown.lines:
-        return
-    logger.log(level, message)
-    if running is not None:
-        _shown.lines.append(message)
-        PromptServer.instance.send_progress_text("\n\n".join(_shown.lines), running.node_id)
+    if (running := get_executing_context()) is None or message not in _shown.current():
+        logger.log(level, message)
+        if running is not None:
+            _shown[message] = message
+            PromptServer.instance.send_progress_text("\n\n".join(_shown), running.node_id)
 
 
 def warn(message: str) -> None:

@@ -20,7 +20,7 @@ def find_model(unet_name: str) -> Path:
     for name, spelling in listed.items():
         if name.rpartition("/")[0] in (wanted, f"{wanted}/transformer") and wanted:
             return Path(folder_paths.get_full_path_or_raise(FOLDER, spelling)).parent
-    raise FileNotFoundError(f"{wanted!r} is not in ComfyUI's {FOLDER} folders")
+    raise FileNotFoundError(f"{wanted!r} is not in ComfyUI's {FOLDER} folders. Put the file there, or pick another.")
 
 
 def place_of(target: str) -> Path:

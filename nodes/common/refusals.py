@@ -8,7 +8,7 @@ from ...engine.log import some
 
 def refuse(what: str, names: Iterable[object] = ()) -> NoReturn:
     detail = f" ({listed})" if (listed := some(names)) else ""
-    raise RuntimeError(f"QuickDiT does not support {what}{detail}. Remove that node, or use Load Diffusion Model")
+    raise RuntimeError(f"QuickDiT does not support {what}{detail}. Remove that node, or use Load Diffusion Model.")
 
 
 def is_inside_denoiser(path: str) -> bool:
@@ -17,7 +17,7 @@ def is_inside_denoiser(path: str) -> bool:
 
 def check_patcher(patcher: Any) -> None:
     routes = {
-        "bypass LoRAs or other injections": list(patcher.injections),
+        "bypass LoRAs, or other code that a node puts into the model": list(patcher.injections),
         "hook LoRAs": [key for patches in patcher.hook_patches.values() for key in patches],
         "weight wrappers": list(patcher.weight_wrapper_patches),
         "object patches": [path for path in patcher.object_patches if is_inside_denoiser(path)],

@@ -2,26 +2,23 @@
 
 import logging
 
-from comfy_execution.utils import get_executing_context
+from ..common.messages import OfOneNode
 
 _NOT_LOADED = "lora key not loaded: "
+_dropped = OfOneNode()
 
 
-class _DroppedKeys(logging.Filter):
-    _run: object = None
-    _keys: tuple[str, ...] = ()
-
-    def filter(self, record: logging.LogRecord) -> bool:
-        if isinstance(record.msg, str) and record.msg.startswith(_NOT_LOADED):
-            self._keys = (*self.take(), record.getMessage().removeprefix(_NOT_LOADED))
-        return True
-
-    def take(self) -> tuple[str, ...]:
-        """Those of the node that is running."""
-        keys = self._keys if self._run == get_executing_context() else ()
-        self._run, self._keys = get_executing_context(), ()
-        return keys
+def _note(record: logging.LogRecord) -> bool:
+    if isinstance(record.msg, str) and record.msg.startswith(_NOT_LOADED):
+        _dropped.current()[record.getMessage().removeprefix(_NOT_LOADED)] = ""
+    return True
 
 
-dropped_keys = _DroppedKeys()
-logging.getLogger().addFilter(dropped_keys)
+def take_dropped_keys() -> list[str]:
+    """Those of the node that is running."""
+    keys = list(_dropped.current())
+    _dropped.clear()
+    return keys
+
+
+logging.getLogger().addFilter(_note)

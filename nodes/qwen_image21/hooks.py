@@ -83,13 +83,13 @@ class HookedSequence(WholeSequence):
 
     def _sequence_of(self, returned: dict[str, Tensor], hook: str) -> Tensor:
         if returned["img"].shape != self._shape:
-            refuse(f"a {hook} patch that makes the sequence {list(returned['img'].shape)} from {list(self._shape)}")
+            refuse(f"a {hook} patch that changes the number or size of the tokens")
         return returned["img"]
 
     def _rope_of(self, pe: Tensor) -> Tensor:
         rope = pe[:, :, 0, :, :, 0].float().contiguous() if pe.shape[1:] == self._pe.shape[1:] else None
         if rope is None or not torch.equal(as_matrices(rope), pe.float()):
-            refuse("position embeddings that are not one rotation for each token and pair of channels")
+            refuse("a patch that makes the position embeddings anything but rotations")
         return rope
 
     def after_input(self, x: Tensor, rope: Tensor) -> tuple[Tensor, Tensor]:

@@ -99,4 +99,4 @@ class Merge:
                 f"This LoRA is for the older, {OLDER_WIDTH}-wide Qwen-Image, and does not fit Qwen-Image-2.1's "
                 f"{self._key}. Use one that was trained on 2.1"
             )
-        raise ValueError(f"QuickDiT cannot apply a LoRA to {self._key}: {problems[0]}")
+        raise ValueError(f"QuickDiT cannot apply a LoRA to {self._key}: {problems[0]}. Is it for this model?")

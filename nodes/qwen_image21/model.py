@@ -19,7 +19,7 @@ from ...engine.memory.streaming import SLOTS
 from ...engine.qwen_image21.config import HEAD_DIM, SHIFT, Config
 from ...engine.qwen_image21.denoiser import Denoiser
 from ...engine.qwen_image21.inputs import check_batch, check_limits
-from ...engine.qwen_image21.loading import COMPUTE_DTYPES
+from ...engine.selection import COMPUTE_DTYPES
 from ..common.messages import warn
 from .hooks import attending_for, has_hooks
 from .module import ATTENTION_OPTION, DenoiserModule
@@ -47,7 +47,7 @@ def latent_format_for(config: Config) -> Any:
     if is_demo(config):
         return _DemoLatentFormat()
     if not hasattr(comfy.latent_formats, "QwenImage21"):
-        raise RuntimeError("This ComfyUI has no Qwen-Image-2.1 latent format, text encoder or VAE: update ComfyUI")
+        raise RuntimeError("This ComfyUI is too old for Qwen-Image-2.1. Please update ComfyUI.")
     return comfy.latent_formats.QwenImage21()
 
 

@@ -65,7 +65,7 @@ class DenoiserModule(nn.Module):
         **_ignored_by_stock_too: Any,
     ) -> Tensor:
         if control is not None:
-            refuse("ControlNet conditioning; Qwen-Image-2.1 takes Fun ControlNet, as a model patch")
+            refuse("Apply ControlNet on Qwen-Image-2.1, which takes Fun ControlNet as a model patch")
         denoiser, options, references = self._denoiser, transformer_options, ref_latents or []
         check_shape("the latent", x, ["B", denoiser.config.channels, "h", "w"], ". Is it from this model's VAE?")
         slots = (image_slots or [])[: len(references)]  # as stock does
@@ -76,7 +76,7 @@ class DenoiserModule(nn.Module):
         self._tell_of_selection(attendings[0], attention)
 
         if has_hooks(options):
-            self._tell_of_prefix("computed on every step, since model patches see all of the sequence", show)
+            self._tell_of_prefix("A model patch turned the prompt cache off, so each step takes longer.", show)
             return HookedSequence(denoiser, prompts, timestep, attention, x, options).velocity(x, _on_block).to(x)
         device_option = cache_device(options, attendings[0].kind)
         if (sigma := timestep[0].item()) != self._last_sigma:
@@ -88,32 +88,28 @@ class DenoiserModule(nn.Module):
     def _step(self, prompt: Prompt, latent: Tensor, sigma: Tensor, attending: Attending, device_option: str) -> Tensor:
         denoiser, cache = self._denoiser, self.cache
         if device_option == "off":
-            self._tell_of_prefix("computed on every step, as the Cache node asks")
+            self._tell_of_prefix("The Cache node turned the prompt cache off.")
         elif (prefix := cache.prefix_within_ram(prompt, attending, device_option)) is None:
-            self._tell_of_prefix("computed on every step, since VRAM and RAM together cannot hold it", warn)
+            self._tell_of_prefix("The prompt cache is off, because VRAM and RAM together cannot hold it.", warn)
         else:
             for notice in prefix.key_segments.notices(streams_by_choice=device_option == "cpu"):
                 warn(notice)
-            made = f"{cache.prefills} computed" if cache.prefills else "all found in the cache"
-            self._tell_of_prefix(
-                f"{made}; {prefix.key_segments.streamed_bytes / GIB:.2f} GiB of the last streamed from RAM"
-            )
+            made = f"{cache.prefills} computed anew" if cache.prefills else "reused"
+            self._tell_of_prefix(f"Prompt cache: {made}, {prefix.key_segments.streamed_bytes / GIB:.2f} GiB in RAM")
             return denoiser.step(prefix, latent, sigma, attending, _on_block)
         return WholeSequence(denoiser, [prompt], sigma[None], lambda _: attending).velocity(latent[None], _on_block)[0]
 
     def _tell_of_prefix(self, fact: str, tell: Callable[[str], None] | None = None) -> None:
-        last_job.note("prefix", f"Prefix: {fact}")
+        last_job.current()["prefix"] = fact
         if tell:
-            tell(f"QuickDiT's prefix is {fact}")
+            tell(fact)
 
     def _tell_of_selection(self, attending: Attending, attention: str) -> None:
         weights = self._denoiser.weights
         if attending.owner is not None and attention == "8bit":
-            warn("QuickDiT's 8-bit attention is not used: another node's attention override takes its place")
+            warn("Another node replaces QuickDiT's 8-bit attention. To use ours, add QuickDiT Attention after it.")
         for notice in weights.notices():
             warn(notice)
-        used = attending.kind if attending.owner is None else "by another node's override"
-        last_job.note("selection", f"Qwen-Image-2.1: {self._denoiser.describe(used)}")
-        last_job.note(
-            "weights", f"Weights: {weights.nbytes / GIB:.2f} GiB, {weights.streamed_bytes / GIB:.2f} streamed from RAM"
-        )
+        used = attending.kind if attending.owner is None else "from another node"
+        sizes = f"Weights: {weights.nbytes / GIB:.2f} GiB, {weights.streamed_bytes / GIB:.2f} GiB in RAM"
+        last_job.current().update(selection=f"Qwen-Image-2.1: {self._denoiser.describe(used)}", weights=sizes)

@@ -38,7 +38,7 @@ def cache_device(transformer_options: dict[str, Any], attention: str) -> str:
         raise ValueError(f"QuickDiT does not know the Qwen Image 2.1 Cache node's device {device!r}")
     dtype, stored_as = options.get("dtype", "default"), "int8" if attention == "8bit" else "float"
     if device != "off" and dtype not in ("default", stored_as):
-        warn(f"QuickDiT ignores the Qwen Image 2.1 Cache node's dtype {dtype}: it stores this prefix in {stored_as}")
+        warn(f"QuickDiT ignores the Cache node's dtype {dtype}, and keeps the prompt cache in {stored_as}.")
     return device
 
 

@@ -3,6 +3,7 @@ import pytest
 from quickdit.bench import accuracy
 
 
+@pytest.mark.slow
 def test_on_gpt2_each_precision_errs_within_its_bound_of_comfy_kitchens():
     try:
         rows = accuracy.on_gpt2()

@@ -15,13 +15,13 @@ def test_a_bar_is_as_long_as_its_share_of_stocks_time_in_the_same_run():
 
     results = {
         "machine": [{"gpu": "A <card>"}],
-        "speed": rows("step_ms", {"stock bf16": 1, "stock INT8": 100, "QuickDiT int8": 50}, workload="small"),
+        "speed": rows("step_ms", {"ComfyUI bf16": 1, "ComfyUI INT8": 100, "QuickDiT int8": 50}, workload="small"),
         "RTX race": [
             {"workload": "small", "engine": engine, "step_ms": ms}
             for engine, ms in {"QuickDiT": 70, "ComfyUI": 200, "ComfyUI with INT8 attention": 100}.items()
         ],
-        "precisions": rows("step_ms", {"stock INT8": 200, "mxfp8": 50, "int4": 150}),
-        "LTX block": rows("block_ms", {"stock INT8": 10, "QuickDiT int8": 8}, weights="plain"),
+        "precisions": rows("step_ms", {"ComfyUI INT8": 200, "mxfp8": 50, "int4": 150}),
+        "LTX block": rows("block_ms", {"ComfyUI INT8": 10, "QuickDiT int8": 8}, weights="plain"),
     }
     svg = ElementTree.fromstring(chart.draw(results))
     assert [float(bar.get("width")) for bar in svg.findall("{*}rect")[3:]] == [

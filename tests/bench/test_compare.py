@@ -66,7 +66,7 @@ def test_stock_gets_the_codes_of_comfy_kitchens_own_file(kitchens, is_int8, tmp_
 def test_errors_are_against_exact_and_rank_as_the_formats_do():
     rows = compared("int8", "int4")
     for workload in ("text", "an edit"):
-        exact, stock, int8, int4 = (rows[workload, name]["error"] for name in ("exact", "stock INT8", "int8", "int4"))
+        exact, stock, int8, int4 = (rows[workload, name]["error"] for name in ("exact", "ComfyUI INT8", "int8", "int4"))
         assert exact == 0 < stock < 0.05
         assert 0 < int8 < 1.35 * stock < int4 < 0.3
 
@@ -81,12 +81,12 @@ def test_each_contender_is_timed_alone(monkeypatch):
 
     monkeypatch.setattr(compare, "_outcome", watched)
     rows, columns = compared("int8"), ("prefill_ms", "step_ms", "speedup", "note")
-    assert [rows["an edit", "stock INT8"][column] for column in columns] == [30, 10, 1, ""]
+    assert [rows["an edit", "ComfyUI INT8"][column] for column in columns] == [30, 10, 1, ""]
     assert [rows["an edit", "int8"][column] for column in columns] == [20, 5, 2, ""]
 
 
 def test_the_speed_up_is_over_the_faster_stock():
-    times = {"exact": 200.0, "stock INT8": 180.0, "stock INT8, INT8 attention": 150.0, "int8": 100.0}
+    times = {"exact": 200.0, "ComfyUI INT8": 180.0, "ComfyUI INT8, INT8 attention": 150.0, "int8": 100.0}
     rows = compare._rows("", {name: compare.Outcome("", step_ms=ms) for name, ms in times.items()})
     assert [row["speedup"] for row in rows] == pytest.approx([0.75, 0.8333, 1, 1.5], abs=1e-4)
 
@@ -113,7 +113,7 @@ def test_what_does_not_fit_is_named_and_the_rest_is_measured(monkeypatch):
 
     monkeypatch.setattr(Stock, "prefill", prefill)
     rows = compared("int8")
-    assert [rows["an edit", "stock INT8"][column] for column in ("note", "error")] == ["out of memory", ""]
+    assert [rows["an edit", "ComfyUI INT8"][column] for column in ("note", "error")] == ["out of memory", ""]
     assert rows["an edit", "int8"]["speedup"] == ""
     assert min(rows["an edit", "int8"]["error"], rows["text", "int8"]["speedup"]) > 0
 
@@ -127,7 +127,7 @@ def test_the_command_takes_a_pasted_path_of_shards_and_prints_a_table(sharded, m
     printed = capsys.readouterr().out
     assert printed.startswith("capped at 7.0 GiB")
     assert "| workload | contender | prefill_ms | step_ms | speedup | error | note |" in printed
-    assert all(f"| an edit | {name} | " in printed for name in ("exact", "stock INT8", "int4"))
+    assert all(f"| an edit | {name} | " in printed for name in ("exact", "ComfyUI INT8", "int4"))
 
 
 @pytest.mark.parametrize("path, message", [("missing.safetensors", "does not exist"), (__file__, "not a safetensors")])

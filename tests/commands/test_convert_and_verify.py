@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from quickdit.cli import main
-from quickdit.engine.formats import FORMAT_OF_PRECISION
+from quickdit.engine.formats import QUANTIZED
 from quickdit.engine.hub import hashes
 from quickdit.tests.support.devices import assert_same_codes
 from quickdit.tests.support.fake_hub import folder_pin, sha256
@@ -38,14 +38,16 @@ save_file(decoded, sys.argv[3])
 KILLED_HALF_WAY = """
 import os, sys
 from pathlib import Path
-from quickdit.engine.convert import convert
-from quickdit.engine.files.model_files import find_files
+from quickdit.commands import convert
+from quickdit.cli import main
+from contextlib import nullcontext
 
 def die(done, total):
     if done > total / 2 and list(Path(sys.argv[2]).parent.glob("*.part")):
         os._exit(9)
 
-convert(find_files(Path(sys.argv[1])), Path(sys.argv[2]), "int8", None, die)
+convert.byte_bar = lambda label: nullcontext(die)
+main(["convert", *sys.argv[1:]])
 """
 
 
@@ -97,7 +99,7 @@ def test_comfy_kitchen_decodes_the_other_formats_to_our_weights(checkpoint, weig
         else:
             parts = (file[key + part] for part in ("", "_s_rel", "_s_channel", "_codebook"))
             decoded = ck.dequantize_w4a8_int8_weight(*parts, output_dtype=torch.float32)
-        torch.testing.assert_close(decoded, FORMAT_OF_PRECISION[precision].quantize(original[key]).dequantize())
+        torch.testing.assert_close(decoded, QUANTIZED[precision].quantize(original[key]).dequantize())
     assert torch.equal(velocity(path), velocity(checkpoint, precision))
     assert main(["convert", str(path), str(again), "--precision", precision]) == 0
     assert torch.equal(velocity(again), velocity(path))

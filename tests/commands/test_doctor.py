@@ -10,6 +10,9 @@ import torch
 from quickdit.cli import main
 from quickdit.engine.doctor import clock, findings, race
 from quickdit.engine.doctor.race import OURS, THEIRS, THEIRS_IN_INT8
+from quickdit.engine.formats import PRECISIONS
+from quickdit.engine.qwen_image21.benchmark import entries
+from quickdit.engine.qwen_image21.benchmark.entries import SMALL_CONFIG, SMALL_WORKLOADS
 from quickdit.engine.qwen_image21.benchmark.workloads import Job
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.devices import DEVICE
@@ -30,7 +33,7 @@ def test_a_sound_machine_passes_and_is_timed(capsys):
 
 
 def test_without_comfy_kitchen_it_races_torch_and_ends_on_the_fastest(monkeypatch, capsys):
-    monkeypatch.setattr(race, "find_spec", lambda name: None)
+    monkeypatch.setattr(entries, "find_spec", lambda name: None)
     monkeypatch.setattr(clock, "_sustained_ms", lambda work, seconds: [1.0])
     assert main(["doctor", "--bench"]) == 0
     text = capsys.readouterr().out
@@ -58,16 +61,16 @@ def test_the_fastest_is_named_even_if_it_is_comfyuis(monkeypatch, times, verdict
 
     monkeypatch.setattr(clock, "_sustained_ms", lambda work, seconds: [work()])
     field = map(entry, [("int8", OURS), ("int8", THEIRS), ("int8", THEIRS_IN_INT8), ("int4-a4", OURS)], times)
-    rows = race.race(list(field), race.SMALL_WORKLOADS[0], race.SMALL_CONFIG, DEVICE, 0)
+    rows = race.race(list(field), Job(SMALL_WORKLOADS[0], SMALL_CONFIG, DEVICE), 0)
     assert verdict in race.fastest(rows)
     assert rows[0]["speedup"] == (times[0] and min(times[1:3]) / times[0])
     assert [bool(row["note"]) for row in rows] == [ms is None for ms in times]
 
 
 def test_every_entry_of_the_race_computes_the_same_model():
-    job = Job(race.SMALL_WORKLOADS[1], race.SMALL_CONFIG, DEVICE)
-    first, *others = race.entries(race.SMALL_CONFIG, 3, ["exact", "int8", "int4"], DEVICE)
-    once = next(race.entries(race.SMALL_CONFIG, 1, ["exact"], DEVICE))
+    job = Job(SMALL_WORKLOADS[1], SMALL_CONFIG, DEVICE)
+    first, *others = entries.entries(SMALL_CONFIG, 3, map(PRECISIONS.get, ["exact", "int8", "int4"]), DEVICE)
+    once = next(entries.entries(SMALL_CONFIG, 1, [PRECISIONS["exact"]], DEVICE))
     assert relative_error(job.run(once.model()), expected := job.run(first.model())) > 0.3
     for precision, engine, model in others:
         assert relative_error(job.run(model()), expected) < (0.25 if precision == "int4" else 0.06), (precision, engine)
@@ -89,7 +92,7 @@ def test_a_failed_check_is_named_with_what_follows_from_it(monkeypatch, capsys):
     text = capsys.readouterr().out
     assert "expected 64, found 0" in text
     assert "auto: runs as exact" in text
-    assert "int4: QuickDiT cannot run int4: int8_gemm" in text
+    assert "int4: QuickDiT cannot run int4: the kernel int8_gemm" in text
     assert "expand_int4 passed" in text
 
 

@@ -198,6 +198,7 @@ def test_a_downloaded_index_cannot_reach_outside_its_folder(hub, tmp_path, capsy
     assert files_in(tmp_path) == []
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="needs Hugging Face")
 def test_a_real_download(tmp_path, capsys):
     pin = "248dfc3911869ec493c76e65bf2fcf7f615828b0254c12b473182f0f81d3a707"  # as the hub lists it

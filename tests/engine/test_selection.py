@@ -43,19 +43,19 @@ def test_the_whole_model_errs_on_the_kernels_as_on_their_twins(checkpoint, preci
         *(("mxfp8", n, "int8", "runs mxfp8 as int8") for n in (80, 86, 89, 130)),
         *(("mxfp8", n, "mxfp8", None) for n in (90, 100, 103, 120, 121)),
         *(("int4-a4", n, "int4-a4", None) for n in (80, 86, 87, 89)),
-        *(("int4-a4", n, "int4-a4", "with INT8 activations") for n in (90, 100, 120)),
+        *(("int4-a4", n, "int4-a4", "computes in 8 bits") for n in (90, 100, 120)),
     ],
 )
 def test_a_generation_runs_what_it_has_and_says_so(checkpoint, caplog, precision, generation, runs_as, notice):
-    assert opened(checkpoint, precision, generation=generation).selection.precision == runs_as
+    assert runs_as == opened(checkpoint, precision, generation=generation).selection.precision.NAME
     assert [notice in message for message in caplog.messages] == [True] * bool(notice)
 
 
 def test_a_w4a4_file_keeps_its_codes_where_int4_is_emulated(weights, saved, caplog):
     path = saved(quantized_by_kitchen(weights, "int4-a4"))
     denoiser = opened(path, generation=120)
-    assert denoiser.selection.precision == "int4"
-    assert ["with INT8 activations" in message for message in caplog.messages] == [True]
+    assert denoiser.selection.precision.NAME == "int4"
+    assert ["computes in 8 bits" in message for message in caplog.messages] == [True]
     assert torch.equal(velocity_of(denoiser), velocity_of(opened(path, "int4", generation=120)))
     assert relative_error(velocity_of(denoiser), velocity_of(opened(path, "exact"))) < 0.04
 
@@ -64,9 +64,9 @@ def test_a_file_of_mixed_formats_runs_as_int8_and_another_precision_by_name(weig
     first = {key: x for key, x in weights.items() if key.startswith("transformer_blocks.0")}
     rest = {key: x for key, x in weights.items() if key not in first}
     path = saved(quantized_by_kitchen(first, "int8") | quantized_by_kitchen(rest, "int4"))
-    assert [opened(path, choice).selection.precision for choice in ("auto", "int4")] == ["int8", "int4"]
-    assert "from asym_w4a8_int8, which is precision int4, to int8" in caplog.messages[0]
-    assert "from int8_tensorwise, which is precision int8, to int4" in caplog.messages[1]
+    assert [opened(path, choice).selection.precision.NAME for choice in ("auto", "int4")] == ["int8", "int4"]
+    assert "as asym_w4a8_int8, which is precision int4. QuickDiT converts it to int8" in caplog.messages[0]
+    assert "as int8_tensorwise, which is precision int8. QuickDiT converts it to int4" in caplog.messages[1]
 
 
 @pytest.mark.parametrize(
@@ -79,14 +79,16 @@ def test_a_file_of_mixed_formats_runs_as_int8_and_another_precision_by_name(weig
         ("int8", ["int8_gemm"], "exact"),
     ],
 )
-def test_under_auto_the_next_path_takes_over_and_by_name_it_fails(weights, saved, caplog, stored, broken, runs_as):
+def test_under_auto_the_next_precision_takes_over_and_by_name_it_fails(weights, saved, caplog, stored, broken, runs_as):
     path, generation = saved(quantized_by_kitchen(weights, stored)), 90 if stored == "mxfp8" else 86
     denoiser = opened(path, generation=generation, broken=broken)
-    assert denoiser.selection.precision == runs_as
-    assert all(f"{kernel}" in caplog.text for kernel in broken)
+    assert runs_as == denoiser.selection.precision.NAME
+    assert all(kernel in caplog.text for kernel in broken)
     assert f"goes on with {runs_as}" in caplog.text
     assert relative_error(velocity_of(denoiser), velocity_of(opened(path, "exact"))) < 0.04
-    with pytest.raises(KernelFault, match=f"cannot run {stored}: {broken[0]}.* failed its self-check on the cpu"):
+    with pytest.raises(
+        KernelFault, match=f"cannot run {stored}: the kernel {broken[0]}.* failed its self-check on the cpu"
+    ):
         opened(path, stored, generation=generation, broken=broken)
 
 
@@ -94,11 +96,13 @@ def test_so_does_attention(checkpoint, caplog):
     denoiser = opened(checkpoint, broken=["attend"])
     assert "goes on with exact attention" in caplog.text
     assert torch.equal(velocity_of(denoiser), velocity_of(opened(checkpoint, attention="exact")))
-    with pytest.raises(KernelFault, match="cannot run 8bit: attention"):
+    with pytest.raises(KernelFault, match="cannot run 8bit: the kernel attention"):
         opened(checkpoint, attention="8bit", broken=["attend"])
 
 
-@pytest.mark.parametrize("precision, runs_as, notice", [("auto", "int8", "as int8"), ("int4", "int4", "on slow torch")])
+@pytest.mark.parametrize(
+    "precision, runs_as, notice", [("auto", "int8", "as int8"), ("int4", "int4", "on slow PyTorch")]
+)
 def test_without_triton_int8_runs_and_another_precision_says_what_to_install(
     weights, saved, caplog, monkeypatch, precision, runs_as, notice
 ):
@@ -106,7 +110,7 @@ def test_without_triton_int8_runs_and_another_precision_says_what_to_install(
     monkeypatch.setattr(operations, "import_module", lambda *_: 1 / 0)
     path = saved(quantized_by_kitchen(weights, "int4"))
     denoiser = load_denoiser(path, precision, device=DEVICE, ops=fused.__wrapped__(TUNINGS[86]))
-    assert denoiser.selection.precision == runs_as
+    assert runs_as == denoiser.selection.precision.NAME
     assert notice in caplog.messages[0] and caplog.messages[0].endswith("Run this")
     assert relative_error(velocity_of(denoiser).cpu(), velocity_of(opened(path, "exact"))) < 0.04
 

@@ -35,9 +35,10 @@ KERNELS = {
     },
 }
 NVRTC_12 = Path(sys.prefix, "nvrtc-12")  # scripts/test.py puts it there
+TARGETS = [pytest.param(x, marks=[pytest.mark.slow] * (x != (86, 13))) for x in product(SHARED_KB, (12, 13))]
 
 
-@pytest.fixture(scope="module", params=product(SHARED_KB, (12, 13)), ids=lambda x: f"sm_{x[0]}, NVRTC {x[1]}")
+@pytest.fixture(scope="module", params=TARGETS, ids=lambda x: f"sm_{x[0]}, NVRTC {x[1]}")
 def compiled(request, elsewhere):
     generation, cuda = request.param
     command = [sys.executable, "-m", "quickdit.tests.support.compile_kernels", str(generation)]

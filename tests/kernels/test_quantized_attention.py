@@ -7,9 +7,8 @@ from quickdit.kernels import attention_workspace, quantized_attention
 from quickdit.kernels.attention import grouped, workspace
 from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.operations import fused, twins
-from quickdit.nodes.qwen_image21.module import GIB
 from quickdit.tests.support.devices import every_tuning, needs_gpu, randn
-from quickdit.tests.support.measures import relative_error, vram_cap
+from quickdit.tests.support.measures import GIB, relative_error, vram_cap
 
 both = pytest.mark.parametrize("operations", [fused, twins])
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from quickdit.engine.formats import FORMAT_OF_PRECISION
+from quickdit.engine.formats import QUANTIZED
 from quickdit.kernels import gpu, quantized_attention
 from quickdit.kernels.attention import grouped
 from quickdit.kernels.common.nibbles import unpack
@@ -13,7 +13,7 @@ from quickdit.kernels.fp8.exponents import unswizzle
 from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.operations import DECLARED, PROBES, fused, operations_for, twins
 from quickdit.kernels.rope import NormRope
-from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, checks_of, fault_of, rope_check
+from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, fault_of, rope_check
 from quickdit.tests.support.devices import DEVICE, every_path, every_tuning, randn
 
 SOUND = (
@@ -41,7 +41,7 @@ def test_sound_kernels_pass(precision, tuning):
     epilogues = list(Epilogue) if DEVICE.type == "cuda" else [Epilogue.SWIGLU]  # the interpreter is slow
     uses = [Use(epilogue, 768, ragged=True) for epilogue in epilogues] + [Use(Epilogue.SWIGLU, 4096, True, ragged=True)]
     uses += [Use(Epilogue.SWIGLU, width, False, True, True) for width in (2048, 12288, 16384)]
-    for check in checks_of(FORMAT_OF_PRECISION[precision].kernels(tuning), torch.bfloat16, uses):
+    for check in QUANTIZED[precision].checks(tuning, torch.bfloat16, uses):
         assert fault_of(fused(tuning), DEVICE, check) is None
         assert fault_of(twins(tuning), DEVICE, check) is None
 
@@ -59,7 +59,7 @@ def test_int4_read_as_e2m1_is_named_with_the_kernel_the_gpu_and_both_values():
         out.copy_(rows @ (E2M1[unpack(b).long()] * multiples.repeat_interleave(64, 1)).T * scale)
 
     assert fault_with("int4_gemm", "int4_gemm", as_e2m1) == (
-        f"int4_gemm (bfloat16, store) failed its self-check on {gpu.name_of(DEVICE)}: for 64 products of 1, "
+        f"the kernel int4_gemm (bfloat16, store) failed its self-check on {gpu.name_of(DEVICE)}: for 64 products of 1, "
         "at [0, 0]: expected 64, found 16. So it reads INT4 as E2M1"
     )
 
@@ -147,7 +147,7 @@ def reordered(segment):
             "scale layout",
         ),
         (lambda sound, q, *rest: sound(q.roll(1, 0), *rest), "one query"),
-        (lambda sound, q, p, *rest: sound(q, None, *rest), "expected 7, found 4. So it joins prefix and target"),
+        (lambda sound, q, p, *rest: sound(q, None, *rest), "expected 7, found 4. So it joins cached and new"),
         (lambda sound, q, p, t, *rest: sound(q, p, reordered(t), *rest), "expected 4, found"),
     ],
 )

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from quickdit.engine.doctor import findings
+from quickdit.engine.qwen_image21.config import Config
 from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.kernels import selfcheck
 from quickdit.kernels.common import disk_cache
@@ -108,7 +109,7 @@ def test_a_crash_asks_for_a_restart_and_auto_then_avoids_that_kernel(machine, ch
     machine.crashed = False
     denoiser = load_denoiser(checkpoint, device=DEVICE, ops=crashing(machine, operation))
     assert (
-        denoiser.selection.precision,
+        denoiser.selection.precision.NAME,
         denoiser.selection.attention,
         denoiser.ops.norm_rope_ is SOUND.norm_rope_ and operation == "norm_rope_",
     ) == path
@@ -122,7 +123,7 @@ def test_doctor_tries_a_crashed_kernel_last_and_the_report_node_does_not(machine
     def failed(ops, retry):
         machine.crashed = False
         monkeypatch.setattr(findings, "operations_for", lambda device: ops)
-        results = findings.examine(DEVICE, torch.bfloat16, retry)["kernels"]
+        results = findings.examine(DEVICE, torch.bfloat16, Config().uses, retry)["kernels"]
         return {result["kernel"].split()[0] for result in results if not result["passed"]}
 
     assert failed(crashing(machine, "expand_int4"), True) > {"expand_int4", "int8_gemm"}

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,8 +18,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quickdit.engine.formats import FORMAT_OF_PRECISION, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
-from quickdit.engine.formats.linear import Rows
+from quickdit.engine.formats import QUANTIZED, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
+from quickdit.engine.formats.precision import Rows
 from quickdit.engine.qwen_image21.config import Config
 from quickdit.engine.selection import attention_checks
 from quickdit.engine.single_layers import use_of
@@ -27,7 +28,7 @@ from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.common import nvrtc, triton_launcher
 from quickdit.kernels.gemm import Epilogue, hopper
 from quickdit.kernels.rope import NormRope
-from quickdit.kernels.selfcheck import Check, attention_check, checks_of, fault_of, rope_check
+from quickdit.kernels.selfcheck import Check, attention_check, fault_of, rope_check
 
 WIDTH, HIDDEN, HEADS = 4096, 12288, 32
 CPU = torch.device("cpu")
@@ -52,7 +53,7 @@ def empty_weight(kind, n, k):
 
 
 def formats_of(tuning):
-    return [kind for kind in FORMAT_OF_PRECISION.values() if kind is not BlockFp8 or tuning.fast_fp8]
+    return [kind for kind in QUANTIZED.values() if kind is not BlockFp8 or tuning.fast_fp8]
 
 
 def launch_a_block(ops, rows):
@@ -90,12 +91,14 @@ def launch_others(ops, rows):
         b = ops.fold_exponents(
             *empty_weight(BlockFp8, 512, WIDTH).map(lambda x: x.view(codes.dtype) if x.shape[1] == WIDTH else x)
         )
-        operations.fused(gpu.with_short_sums(ops.tuning)).fp8_gemm(codes, scale, *b, empty(rows, 512), Epilogue.STORE)
+        operations.fused(replace(ops.tuning, short_sums=True)).fp8_gemm(
+            codes, scale, *b, empty(rows, 512), Epilogue.STORE
+        )
 
 
 def launch_the_self_check(ops):
     uses = [*Config().uses, *(use_of(512, k, True) for k in (2048, 16384))]
-    checks = [c for kind in formats_of(ops.tuning) for c in checks_of(kind.kernels(ops.tuning), torch.bfloat16, uses)]
+    checks = [c for kind in formats_of(ops.tuning) for c in kind.checks(ops.tuning, torch.bfloat16, uses)]
     checks += [
         *attention_checks(torch.bfloat16, True),
         rope_check(torch.bfloat16),
@@ -105,7 +108,7 @@ def launch_the_self_check(ops):
     for check in checks:
         fault_of(ops, CPU, check)
     if ops.tuning.has_fp8 and not ops.tuning.block_scaled:
-        fault_of(operations.fused(gpu.with_short_sums(ops.tuning)), CPU, Check("fp8_gemm", torch.bfloat16))
+        fault_of(operations.fused(replace(ops.tuning, short_sums=True)), CPU, Check("fp8_gemm", torch.bfloat16))
 
 
 def compile_instead_of_launching(generation):

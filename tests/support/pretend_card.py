@@ -22,6 +22,7 @@ import comfy.latent_formats
 import comfy.model_management as management
 from comfy.sampler_helpers import estimate_memory
 
+from quickdit.engine.formats import DEFAULT
 from quickdit.engine.memory import offloading
 from quickdit.engine.memory import weights as offloaded_weights
 from quickdit.engine.qwen_image21 import memory
@@ -39,12 +40,12 @@ GIB, CARD, TUNING = 2**30, torch.device("meta"), TUNINGS[89]
 
 def model_on(free_gib):
     source = SimpleNamespace(
-        part_sizes=lambda: memory.part_sizes(Config(), "int8", torch.bfloat16, TUNING),
+        part_sizes=lambda: memory.part_sizes(Config(), DEFAULT, torch.bfloat16, TUNING),
         workspace_bytes=lambda edited: 0.6 * GIB,
         build=lambda parts, *_: ((part, "weights") for part in parts),
     )
     weights = offloaded_weights.OffloadedWeights(source, CARD, ComfyUIRam())
-    denoiser = Denoiser(Config(), weights, fused(TUNING), Selection("int8", "8bit", "", []), torch.bfloat16)
+    denoiser = Denoiser(Config(), weights, fused(TUNING), Selection(DEFAULT, "8bit", "", []), torch.bfloat16)
     denoiser.prefill = lambda prompt, attending, blocks, on_block: [blocks.put(i, "keys") for i in range(len(blocks))]
     denoiser.target_rope, denoiser.step = lambda prompt: None, lambda prefix, latent, *_: latent
     patcher = QuickDiTPatcher(model.QuickDiTModel(denoiser), CARD, torch.device("cpu"))

@@ -7,9 +7,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from quickdit.engine.families import QWEN_IMAGE_21
+from quickdit.engine.formats import PRECISIONS
 from quickdit.engine.qwen_image21.benchmark import random_model
-from quickdit.engine.qwen_image21.benchmark.stock import KITCHEN_FORMATS, as_kitchens
-from quickdit.engine.qwen_image21.config import HEAD_DIM, Config, is_block_linear
+from quickdit.engine.qwen_image21.benchmark.stock import as_kitchens
+from quickdit.engine.qwen_image21.config import HEAD_DIM, Config
 
 RESIDUAL_WRITERS = ("img_in", "txt_in.out_layer", "attn.to_out.0", "img_mlp.out")
 RESIDUAL_GAIN = 40.0  # with the outliers below, takes the stream's peak to the thousands, as on the real weights
@@ -45,7 +47,7 @@ def random_weights(config: Config, outliers: bool, device: torch.device) -> dict
 
 def quantized_by_kitchen(weights: dict[str, Tensor], precision: str = "int8") -> dict[str, Tensor]:
     """The same weights as stock's files hold them."""
-    marker, quantized = list(json.dumps(KITCHEN_FORMATS[precision][1]).encode()), dict(weights)
+    marker, quantized = list(json.dumps(PRECISIONS[precision].MARKER).encode()), dict(weights)
     for key, weight in weights.items():
         if (
             key.startswith("transformer_blocks.")
@@ -54,7 +56,8 @@ def quantized_by_kitchen(weights: dict[str, Tensor], precision: str = "int8") ->
             and "logits" not in key
         ):
             quantized |= {
-                name: x.contiguous() for name, x in as_kitchens(weight.float(), precision).state_dict(key).items()
+                name: x.contiguous()
+                for name, x in as_kitchens(weight.float(), PRECISIONS[precision]).state_dict(key).items()
             }
             quantized[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(marker, dtype=torch.uint8)
     return quantized
@@ -64,7 +67,7 @@ def random_lora(config: Config, rank: int) -> dict[str, Tensor]:
     """On every linear layer of every block, under the names that diffusers' trainers use."""
     generator, lora = torch.Generator().manual_seed(2), {}
     for layer, shape in config.fused(False).layer_shapes().items():
-        if is_block_linear(layer):
+        if QWEN_IMAGE_21.is_ours(layer):
             for name, size in (("lora_B", (shape[0], rank)), ("lora_A", (rank, shape[1]))):
                 lora[f"transformer.{layer}.{name}.weight"] = (torch.randn(size, generator=generator) / 100).bfloat16()
     return lora

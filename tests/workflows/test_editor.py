@@ -10,6 +10,8 @@ from quickdit.tests.support import shipped
 from quickdit.tests.support.editor import WAIT_MS, open_editor
 from quickdit.tests.support.judge import describe
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def editor(editor_server):

@@ -1,19 +1,19 @@
 """Qwen-Image-2.1 on seeded random weights, since speed does not depend on what the weights mean."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ....kernels.operations import Operations
-from ...formats import FORMAT_OF_PRECISION, Quantized
+from ...formats.precision import Precision, Weight
+from ...memory.offloading import OffloadedBlocks
 from ...memory.ram import Ram
-from ...memory.weights import OffloadedWeights
 from ...selection import Selection
-from .. import memory
 from ..config import Config
 from ..denoiser import Denoiser
 from ..model import Model
@@ -35,44 +35,26 @@ def random_layers(config: Config, device: torch.device) -> Iterator[tuple[str, T
 
 
 @dataclass
-class _Source:
-    """Stands for a checkpoint. Its blocks come that many times over, which takes no more memory."""
-
+class _Reader:
     layers: Mapping[str, Tensor]
-    config: Config
-    repeats: int
-    precision: str
 
     def floats(self, layer: str, dtype: torch.dtype) -> Tensor:
         return self.layers[layer].to(dtype)
 
-    def quantized(self, precision: str, *layers: str) -> Quantized:
-        return FORMAT_OF_PRECISION[precision].quantize(torch.cat([self.layers[layer] for layer in layers]))
-
-    def part_of(self, layer: str) -> int:
-        return memory.part_of(layer)
-
-    def part_sizes(self) -> list[int]:
-        return [0] * (1 + self.config.blocks * self.repeats)  # so that none is moved to RAM, and timed with its copy
-
-    def workspace_bytes(self, edited: bool) -> int:
-        return 0
-
-    def build(
-        self, parts: Sequence[int], edits: object, ops: Operations, device: torch.device
-    ) -> Iterator[tuple[int, Any]]:
-        outer, *blocks = (
-            read_part(self, i, self.config, self.precision, DTYPE, ops) for i in range(1 + self.config.blocks)
-        )
-        yield from enumerate([outer, *blocks * self.repeats])
+    def quantized(self, precision: Precision, *layers: str) -> Weight:
+        return precision.quantize(torch.cat([self.layers[layer] for layer in layers]))
 
 
 def model_of(
     layers: Mapping[str, Tensor], config: Config, repeats: int, selection: Selection, ops: Operations
 ) -> Model:
-    weights = OffloadedWeights(_Source(layers, config, repeats, selection.precision), layers["img_in"].device, Ram())
+    """Its blocks come that many times over, which takes no more memory."""
+    read = partial(read_part, _Reader(layers), config=config, precision=selection.precision, dtype=DTYPE, ops=ops)
+    outer, *blocks = map(read, range(1 + config.blocks))
+    # Sizes of zero, so that none is moved to RAM, and timed with its copy.
+    weights: Any = OffloadedBlocks([0] * (1 + len(blocks) * repeats), layers["img_in"].device, Ram())
     weights.fit(math.inf)
-    weights.complete(ops)
-    return Model(
-        Denoiser(replace(config, blocks=config.blocks * repeats), weights, selection.applied_to(ops), selection, DTYPE)
-    )
+    for index, part in enumerate([outer, *blocks * repeats]):
+        weights.put(index, part)
+    config = replace(config, blocks=config.blocks * repeats)
+    return Model(Denoiser(config, weights, selection.applied_to(ops), selection, DTYPE))

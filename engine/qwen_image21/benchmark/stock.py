@@ -15,27 +15,19 @@ import torch.nn.functional as F
 from comfy_kitchen import tensor as kitchen
 from torch import Tensor
 
+from ...formats.precision import Precision
 from ..block import Modulation
 from ..config import EPS, HEAD_DIM, Config
 from ..layout import Segment, Size, as_matrices, lay_out, rope_table
 from ..outer_layers import LAYER_OF_FIELD, OuterLayers
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-# For each of our precisions, stock's nearest format: comfy-kitchen's layout, a file's marker, and the layout's options.
-KITCHEN_FORMATS: dict[str, tuple[str, dict[str, object], dict[str, object]]] = {
-    "int8": (
-        "TensorWiseINT8Layout",
-        {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": 256},
-        {"per_channel": True, "convrot": True},
-    ),
-    "mxfp8": ("TensorCoreMXFP8Layout", {"format": "mxfp8"}, {}),
-    "int4": ("AsymW4A8Int8Layout", {"format": "asym_w4a8_int8"}, {}),
-    "int4-a4": ("TensorCoreConvRotW4A4Layout", {"format": "convrot_w4a4"}, {}),
-}
+# The layouts whose input ComfyUI quantizes itself, on Blackwell. On other GPUs it widens the weight instead.
+QUANTIZED_INPUTS = ("TensorCoreMXFP8Layout",)
 
 
-def as_kitchens(weight: Tensor, precision: str) -> Any:
-    layout, _, options = KITCHEN_FORMATS[precision]
+def as_kitchens(weight: Tensor, precision: Precision) -> Any:
+    layout, options = precision.KITCHEN_LAYOUT
     return kitchen.QuantizedTensor.from_float(weight, layout, **options)
 
 
@@ -94,8 +86,7 @@ class Stock:
         if swiglu:
             gate, up = x.chunk(2, -1)
             x = F.silu(gate) * up
-        if layout == KITCHEN_FORMATS["mxfp8"][0] and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 10:
-            # On other GPUs, ComfyUI widens the weight instead.
+        if layout in QUANTIZED_INPUTS and x.is_cuda and torch.cuda.get_device_capability(x.device)[0] >= 10:
             return F.linear(kitchen.QuantizedTensor.from_float(x[0], layout), weight)[None]
         return F.linear(x, weight)
 

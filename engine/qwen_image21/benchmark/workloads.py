@@ -30,7 +30,7 @@ class Job:
         def randn(*shape: int) -> Tensor:
             return torch.randn(1, *shape, generator=generator).to(device, torch.bfloat16)
 
-        self._target = (workload.side, workload.side)
+        self.name, self._target = workload.name, (workload.side, workload.side)
         self._context = randn(workload.text, config.context_dim)
         self.latent, *self._references = (randn(config.channels, *self._target) for _ in range(1 + workload.references))
         self._slots = [4 + 6 * index for index in range(workload.references)]

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 
 from quickdit.engine.files.layer_reader import seeded
-from quickdit.engine.formats import FORMAT_OF_PRECISION
-from quickdit.engine.formats.linear import Rows
+from quickdit.engine.formats import QUANTIZED
+from quickdit.engine.formats.precision import Rows
 from quickdit.kernels.common.nibbles import pack, unpack, unpack_scaled
 from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.gpu import CPU, TUNINGS
 from quickdit.kernels.operations import fused, twins
-from quickdit.kernels.selfcheck import Use, attention_check, checks_of, fault_of
+from quickdit.kernels.selfcheck import Use, attention_check, fault_of
 from quickdit.tests.support.devices import (
     DEVICE,
     PATHS,
@@ -25,7 +25,7 @@ from quickdit.tests.support.devices import (
 )
 from quickdit.tests.support.measures import relative_error
 
-every_format = pytest.mark.parametrize("precision", FORMAT_OF_PRECISION)
+every_format = pytest.mark.parametrize("precision", QUANTIZED)
 # Rounding errs by a step / sqrt(12). A step is 3.5 deviations / 127, 2^-3.5 of a value, or 2.5 deviations / 7.5.
 ERRORS = {"int8": 0.009, "mxfp8": 0.028, "int4": 0.075, "int4-a4": 0.1}
 
@@ -33,7 +33,7 @@ ERRORS = {"int8": 0.009, "mxfp8": 0.028, "int4": 0.075, "int4-a4": 0.1}
 def layer_on(ops, precision, epilogue, m, n, k, dtype):
     """Its output inside a margin, and what it would be with unrounded activations."""
     torch.manual_seed(1)
-    weight = FORMAT_OF_PRECISION[precision].quantize(randn(n, k) * randn(n, 1) / k**0.5)
+    weight = QUANTIZED[precision].quantize(randn(n, k) * randn(n, 1) / k**0.5)
     x, out = randn(m, k + 256, dtype=dtype)[:, :k] * 3 + 1, randn(m + 2, n + 32, dtype=dtype) / 9
     modulation = randn(k, dtype=dtype) / 3 if epilogue in (Epilogue.STORE, Epilogue.SWIGLU) else None
     vector = None if modulation is not None else randn(n, dtype=dtype)
@@ -54,25 +54,25 @@ def test_a_weight_errs_as_its_steps_say_at_any_size_and_zeros_stay(precision):
     weight = randn(192, 768)
     weight[5] = 0
     for size in (1e-12, 1, 1e9):
-        decoded = FORMAT_OF_PRECISION[precision].quantize(weight * size).dequantize()
+        decoded = QUANTIZED[precision].quantize(weight * size).dequantize()
         assert ERRORS[precision] / 2 < relative_error(decoded, weight * size) < ERRORS[precision]
         assert not decoded[5].any()
-    assert not FORMAT_OF_PRECISION[precision].quantize(weight * 0).dequantize().any()
+    assert not QUANTIZED[precision].quantize(weight * 0).dequantize().any()
 
 
 @every_format
 def test_quantizing_gives_the_same_bits_and_leaves_the_global_generator_alone(precision):
     weight, state = randn(128, 512), torch.get_rng_state()
-    first = FORMAT_OF_PRECISION[precision].quantize(weight)
+    first = QUANTIZED[precision].quantize(weight)
     assert torch.equal(torch.get_rng_state(), state)
     torch.manual_seed(5)
-    assert all(map(torch.equal, first, FORMAT_OF_PRECISION[precision].quantize(weight)))
+    assert all(map(torch.equal, first, QUANTIZED[precision].quantize(weight)))
 
 
 @every_format
 @pytest.mark.parametrize("size", [0, 0.003, 0.03, 0.1, 0.3])
 def test_an_edit_of_any_size_survives_and_a_small_one_adds_little_noise(precision, size):
-    before = FORMAT_OF_PRECISION[precision].quantize(randn(1024, 1024))
+    before = QUANTIZED[precision].quantize(randn(1024, 1024))
     weight, change = before.dequantize(), randn(1024, 16) @ randn(16, 1024) / 4 * size
     moved = before.edited(weight + change, seeded(DEVICE, "layer")).dequantize() - weight
     if size:
@@ -83,14 +83,14 @@ def test_an_edit_of_any_size_survives_and_a_small_one_adds_little_noise(precisio
 
 def test_the_branch_takes_a_weights_largest_directions():
     weight = randn(256, 16) @ randn(16, 512) + randn(256, 512) / 100
-    assert relative_error(FORMAT_OF_PRECISION["int4-a4"].quantize(weight).dequantize(), weight) < 0.001
+    assert relative_error(QUANTIZED["int4-a4"].quantize(weight).dequantize(), weight) < 0.001
 
 
 @every_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_torchs_defaults_change_no_weight_and_fail_no_check(precision, dtype):
-    kind, weight, ops = FORMAT_OF_PRECISION[precision], randn(64, 256), replace(twins(CPU))
-    checks = checks_of(kind.kernels(CPU), torch.bfloat16, [Use(Epilogue.SWIGLU, 8192, True), Use(Epilogue.BIASED, 256)])
+    kind, weight, ops = QUANTIZED[precision], randn(64, 256), replace(twins(CPU))
+    checks = kind.checks(CPU, torch.bfloat16, [Use(Epilogue.SWIGLU, 8192, True), Use(Epilogue.BIASED, 256)])
 
     def weights():
         return [*(first := kind.quantize(weight)), *first.edited(weight * 1.01, seeded(DEVICE, "layer"))]

@@ -11,6 +11,7 @@ from quickdit.engine import load
 from quickdit.engine.files.checkpoint import open_checkpoint
 from quickdit.engine.files.layer_reader import LayerReader
 from quickdit.engine.files.model_files import find_files
+from quickdit.engine.formats import PRECISIONS
 from quickdit.tests.support.devices import DEVICE
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import velocity
@@ -78,7 +79,7 @@ def test_a_layer_of_any_size_decodes_as_in_comfy_kitchen(case, saved):
 def test_a_files_codes_are_kept(case, precision, saved):
     tensors, expected = written_by_kitchen(case, "a", torch.randn(704, 1536) * torch.rand(704, 1))
     with open_checkpoint(find_files(saved(tensors))) as checkpoint:
-        weight = LayerReader(checkpoint, {"a": {"a": expected.shape}}, {}, DEVICE).quantized(precision, "a")
+        weight = LayerReader(checkpoint, {"a": {"a": expected.shape}}, {}, DEVICE).quantized(PRECISIONS[precision], "a")
     torch.testing.assert_close(weight.dequantize().cpu(), expected)
 
 
@@ -152,7 +153,8 @@ def test_damage_is_found_in_codes_that_are_kept_as_they_are(case, damage, saved)
     for part, first_bytes in damage.items():
         tensors[f"a.{part}"].view(-1).view(torch.uint8)[: len(first_bytes)] = torch.tensor(first_bytes)
     with open_checkpoint(find_files(saved(tensors))) as checkpoint:
-        assert checkpoint.holds("a", OWN[case][0])
-        for precision in (OWN[case][0], "exact"):
+        own = PRECISIONS[OWN[case][0]]
+        assert checkpoint.holds("a", own)
+        for precision in (own, None):
             with pytest.raises(ValueError, match="a holds NaN"):
                 list(checkpoint.rows("a", (32, 256), DEVICE, precision))

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from quickdit.engine.formats import FORMAT_OF_PRECISION
-from quickdit.engine.formats.linear import Rows
+from quickdit.engine.formats import QUANTIZED
+from quickdit.engine.formats.precision import Rows
 from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.tests.support.devices import DEVICE, randn
 from quickdit.tests.support.random_weights import quantized_by_kitchen
@@ -11,7 +11,7 @@ LAYER = "transformer_blocks.0.img_mlp.out"
 
 
 @pytest.mark.parametrize("is_float", [True, False], ids=["float file", "quantized file"])
-@pytest.mark.parametrize("precision", FORMAT_OF_PRECISION)
+@pytest.mark.parametrize("precision", QUANTIZED)
 def test_a_lora_of_a_quarter_of_a_step_survives(weights, saved, precision, is_float):
     path, x = saved(weights if is_float else quantized_by_kitchen(weights, precision)), randn(2048, 768)
     denoiser = load_denoiser(path, precision, device=DEVICE, dtype=torch.float32)
@@ -22,7 +22,7 @@ def test_a_lora_of_a_quarter_of_a_step_survives(weights, saved, precision, is_fl
         return out
 
     before, weight = output(), weights[f"{LAYER}.weight"].to(x)
-    step = 12**0.5 * (FORMAT_OF_PRECISION[precision].quantize(weight).dequantize() - weight).std()
+    step = 12**0.5 * (QUANTIZED[precision].quantize(weight).dequantize() - weight).std()
     change = randn(256, 64) @ randn(64, 768)
     change *= step / 4 / change.std()
     denoiser.weights.set_edits({LAYER: change.add})

@@ -8,7 +8,7 @@ from comfy_kitchen.tensor import QuantizedTensor
 from quickdit.engine import load
 from quickdit.engine.formats.int8 import RotatedInt8
 from quickdit.engine.qwen_image21.loading import load_denoiser
-from quickdit.engine.selection import PRECISIONS
+from quickdit.engine.selection import PRECISION_CHOICES
 from quickdit.kernels.common.hadamard import transpose_groups
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import twins
@@ -68,7 +68,7 @@ def test_markers_may_sit_in_the_header_with_options_under_params(weights, saved)
 def test_a_float_layer_in_an_int8_file_and_a_stray_tensor_are_named(weights, saved, caplog):
     file = {key: value for key, value in quantized_by_kitchen(weights).items() if not key.startswith(LAYER)}
     load(saved(file | {f"{LAYER}.weight": weights[f"{LAYER}.weight"], "img_in.bias": torch.ones(256)}))
-    assert f"keeps them in float: {LAYER}" in caplog.text
+    assert f"keeps them unquantized: {LAYER}" in caplog.text
     assert "ignores these tensors of other.safetensors: img_in.bias" in caplog.text
 
 
@@ -88,7 +88,7 @@ def test_a_float_layer_in_an_int8_file_and_a_stray_tensor_are_named(weights, sav
         (True, f"{LAYER}.comfy_quant", marker(format="x" * 5000), "is not a short text"),
         (True, f"{LAYER}.comfy_quant", marker(), "is stored as 'None'"),
         (False, "img_in.weight", torch.ones(8320, 64), "its width is 8,320, and must be from 1 to 8,192"),
-        (True, f"{LAYER}.comfy_quant", marker()[:1], "markers are malformed"),
+        (True, f"{LAYER}.comfy_quant", marker()[:1], "how it was quantized are damaged"),
         (True, f"{LAYER}.weight_scale", None, f"{LAYER}.weight_scale is missing"),
         (True, f"{LAYER}.weight_scale", torch.full((256, 1), torch.inf), f"{LAYER} holds NaN"),
     ],
@@ -119,7 +119,7 @@ def test_auto_attention_follows_the_precision(checkpoint):
 
 
 @pytest.mark.parametrize("generation", [86, 90, 120])
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", PRECISION_CHOICES)
 def test_the_size_that_is_promised_is_the_size_that_is_built(checkpoint, precision, generation):
     weights = load_denoiser(checkpoint, precision, device="cpu", ops=twins(TUNINGS[generation])).weights
     assert weights.nbytes == sum(weights.fetch(part).nbytes for part in range(3))

@@ -57,7 +57,7 @@ def StandInMeasure(model, run):
 @node("STRING", after="LATENT")
 def StandInLastJob(after):
     """That part of the report, without the self-check of every other kernel."""
-    logging.info("last job: %s", json.dumps(our_module("nodes.common.job_report").last_job.facts))
+    logging.info("last job: %s", json.dumps(our_module("nodes.common.job_report").last_job))
     return ""
 
 
