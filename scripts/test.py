@@ -1,4 +1,4 @@
-"""ruff, mypy and all tests, with their set-up. Arguments go to pytest."""
+"""ruff, mypy and the tests, with their set-up. Arguments go to pytest: --slow adds the slow checks."""
 
 import shutil
 import sys

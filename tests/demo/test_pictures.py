@@ -1,3 +1,5 @@
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,12 @@ from quickdit.tests.support.judge import describe, ink_of
 
 STEPS = 12
 both_precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
+a_few_or_all = pytest.mark.parametrize("few", [4, pytest.param(None, marks=pytest.mark.slow)], ids=["a few", "all"])
+
+
+def chosen(cases, few, seed):
+    """With the numbers that seed their noise."""
+    return random.Random(seed).sample(list(enumerate(cases)), few or len(cases))
 
 
 def drawn_by_pillow():
@@ -27,29 +35,31 @@ def test_the_judge_can_say_no():
 
 
 @both_precisions
-def test_nine_in_ten_prompts_are_drawn(precision):
+@a_few_or_all
+def test_nine_in_ten_prompts_are_drawn(precision, few):
     model, wrong = load(MODEL_PATH, precision), []
-    for seed, wanted in enumerate(REQUESTS):
+    for seed, wanted in (asked := chosen(REQUESTS, few, precision)):
         request = prompts.parse("a {} {} on a {} background".format(*wanted))
         if (seen := describe(draw(model, request, None, seed, STEPS))) != wanted:
             wrong.append((wanted, seen))
-    print(f"{precision}: {len(REQUESTS) - len(wrong)} of {len(REQUESTS)} prompts drawn; {model}")
-    assert len(wrong) <= len(REQUESTS) // 10, wrong
+    print(f"{precision}: {len(asked) - len(wrong)} of {len(asked)} prompts drawn; {model}")
+    assert len(wrong) <= len(asked) // 10, wrong
 
 
 @both_precisions
-def test_nine_in_ten_edits_change_only_what_they_ask(precision):
+@a_few_or_all
+def test_nine_in_ten_edits_change_only_what_they_ask(precision, few):
     model, reference, wrong = load(MODEL_PATH, precision), drawn_by_pillow(), []
     edits = [(field, word) for field, words in enumerate(prompts.CHOICES) for word in words]
-    for seed, (field, word) in enumerate(edits):
+    for seed, (field, word) in (asked := chosen(edits, few, precision)):
         wanted = ["red", "circle", "black"]
         wanted[field] = word
         picture = draw(model, prompts.parse(f"make it {word}"), reference, seed, STEPS)
         in_place = wanted[1] != "circle" or (ink_of(picture) != ink_of(reference)).mean() < 0.03
         if list(describe(picture)) != wanted or not in_place:
             wrong.append((wanted, describe(picture)))
-    print(f"{precision}: {len(edits) - len(wrong)} of {len(edits)} edits made")
-    assert len(wrong) <= len(edits) // 10, wrong
+    print(f"{precision}: {len(asked) - len(wrong)} of {len(asked)} edits made")
+    assert len(wrong) <= len(asked) // 10, wrong
 
 
 def test_the_model_is_small():

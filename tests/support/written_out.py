@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 
-def written_out(model, latent, sigma, context, references, slots):
-    """For a batch of one."""
+def written_out(model, latent, sigma, context, references, slots, tokens=slice(None)):
+    """[channels, tokens], for a batch of one. The last block computes only those tokens of the picture."""
     text, rows, places, sees, at = model.txt_in(context)[0], [], [], [], 0
     for picture, start, stop in zip([*references, latent], [0, *slots], [*slots, len(text)], strict=True):
         for token in text[start:stop]:
@@ -24,7 +24,7 @@ def written_out(model, latent, sigma, context, references, slots):
         places += [(at, top + y, left + x) for y in range(h) for x in range(w)]
         sees += [len(rows)] * (h * w)
         at += max(h, w)
-    x, mask, places = torch.stack(rows), torch.arange(len(rows)) < torch.tensor(sees)[:, None], torch.tensor(places)
+    x, sees, places, everything = torch.stack(rows), torch.tensor(sees), torch.tensor(places), torch.arange(len(rows))
     angles = torch.cat([places[:, [i]] * 1e4 ** -(torch.arange(0, n, 2) / n) for i, n in enumerate((16, 56, 56))], 1)
     phases = torch.tensor([[0.0], [1000 * sigma]]) * 1e4 ** -(torch.arange(128) / 128)
     time = model.time_text_embed.timestep_embedder(torch.cat([phases.cos(), phases.sin()], 1))
@@ -43,7 +43,9 @@ def written_out(model, latent, sigma, context, references, slots):
         q, k, v = (
             to(norm(x, scale1)).unflatten(1, (-1, 128)).transpose(0, 1) for to in (attn.to_q, attn.to_k, attn.to_v)
         )
-        attended = F.scaled_dot_product_attention(turned(attn.norm_q(q)), turned(attn.norm_k(k)), v, mask)
-        x = x + gate1.tanh() * attn.to_out[0](attended.transpose(0, 1).flatten(1))
-        x = x + gate2.tanh() * block.img_mlp(norm(x, scale2))
-    return model.proj_out(norm(x[-h * w :], model.norm_out.linear(F.silu(time[1])))).T.reshape(latent.shape)
+        kept = everything[-h * w :][tokens] if block is model.transformer_blocks[-1] else everything
+        q, k = turned(attn.norm_q(q))[:, kept], turned(attn.norm_k(k))
+        attended = F.scaled_dot_product_attention(q, k, v, everything < sees[kept, None])
+        x = x[kept] + gate1[kept].tanh() * attn.to_out[0](attended.transpose(0, 1).flatten(1))
+        x = x + gate2[kept].tanh() * block.img_mlp(norm(x, scale2[kept]))
+    return model.proj_out(norm(x, model.norm_out.linear(F.silu(time[1])))).T

@@ -38,7 +38,7 @@ def test_exact_equals_diffusers(oracle, checkpoint, case):
 
 
 @pytest.mark.parametrize("precision, attention", [("int8", "8bit"), ("int8", "exact"), ("exact", "8bit")])
-def test_quantized_paths_are_near_diffusers(oracle, checkpoint, precision, attention):
+def test_quantized_selections_are_near_diffusers(oracle, checkpoint, precision, attention):
     model = load(checkpoint, precision, attention, DEVICE)
     for case in CASES:
         assert 1e-3 < error(model, oracle, *CASES[case]) < 0.04, case
@@ -60,10 +60,13 @@ def test_sizes_that_diffusers_cannot_take_equal_its_layers_on_comfyuis_positions
     context, latent, slots = torch.randn(1, 6, CONTEXT_DIM), torch.randn(1, 64, *target), [2, 5][: len(sizes)]
     references, model = [torch.randn(1, 64, *size) for size in sizes], load(checkpoint, "exact", dtype=torch.float32)
     velocity = model.step(model.prefill(context, target, references, slots), latent, 0.5)
-    assert relative_error(velocity.cpu(), written_out(oracle, latent, 0.5, context, references, slots)) < 1e-4
+    assert (
+        relative_error(velocity[0].flatten(1).cpu(), written_out(oracle, latent, 0.5, context, references, slots))
+        < 1e-4
+    )
 
 
 def test_those_layers_written_out_equal_diffusers_where_it_can_tell(oracle):
     latent, inputs = torch.randn(1, 64, 4, 6), (torch.randn(1, 6, CONTEXT_DIM), [torch.randn(1, 64, 2, 4)], [3])
     expected = diffusers_velocity(oracle, latent, torch.tensor([0.5]), *inputs)
-    assert relative_error(written_out(oracle, latent, 0.5, *inputs), expected) < 1e-4
+    assert relative_error(written_out(oracle, latent, 0.5, *inputs), expected[0].flatten(1)) < 1e-4

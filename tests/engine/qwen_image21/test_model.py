@@ -7,17 +7,18 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from quickdit.engine import load
+from quickdit.engine.formats import PRECISIONS
 from quickdit.engine.qwen_image21 import block
 from quickdit.engine.qwen_image21.attention import Attending, attend_within_prefix
 from quickdit.engine.qwen_image21.block import run_block_
 from quickdit.engine.qwen_image21.layout import Segment, rope_table
 from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.engine.qwen_image21.model import Model
-from quickdit.engine.selection import PRECISIONS
 from quickdit.kernels.operations import fused, twins
 from quickdit.tests.support.devices import DEVICE, every_tuning, randn
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import CONTEXT_DIM, diffusers_model
+from quickdit.tests.support.written_out import written_out
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def test_the_model_on_kernels_equals_the_model_on_twins(denoiser, tuning):
     assert relative_error(*results) < 0.02  # tipped roundings spread, so this is of the order of int8's own error
 
 
-@pytest.mark.parametrize("precision", PRECISIONS[1:])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_each_row_has_the_bits_of_its_solo_run(checkpoint, precision):
     model, batch = load(checkpoint, precision, device=DEVICE), job(batch=3)
     together = run(model, *batch)
@@ -137,19 +138,25 @@ def test_row_chunks_change_no_bit(checkpoint, precision, monkeypatch):
     assert torch.equal(run(model, *job()), expected)
 
 
-def test_4096_squared_works_with_16_references(tmp_path):
-    save_file(diffusers_model(heads=1, blocks=1).state_dict(), tmp_path / "narrow.safetensors")
-    model, (context, reference, *_) = load(tmp_path / "narrow.safetensors", "exact", device=DEVICE), job()
-    latent = randn(1, 64, 256, 256)
-    velocity = model.step(model.prefill(context, (256, 256), [reference] * 16), latent, 0.5)
-    assert velocity.shape == latent.shape
-    assert 0.8 < velocity[..., -16:, :].std() / velocity[..., :16, :].std() < 1.25  # the last chunk is as the first
+@pytest.mark.parametrize("side", [130, pytest.param(256, marks=pytest.mark.slow)], ids=["two chunks", "4096²"])
+def test_every_chunk_of_a_large_picture_with_16_references_is_right(tmp_path, side):
+    save_file((oracle := diffusers_model(heads=1, blocks=1)).state_dict(), tmp_path / "narrow.safetensors")
+    model, tokens = load(tmp_path / "narrow.safetensors", "exact", dtype=torch.float32), [*range(0, side**2, 251), -1]
+    context, latent = torch.randn(1, 7, CONTEXT_DIM), torch.randn(1, 64, side, side)
+    references, slots = list(torch.randn(16, 1, 64, 5, 4)), [7] * 16
+    velocity = model.step(model.prefill(context, (side, side), references), latent, 0.5)[0].flatten(1).cpu()
+    expected = written_out(oracle, latent, 0.5, context, references, slots, tokens)
+    torch.testing.assert_close(velocity[:, tokens], expected, rtol=1e-3, atol=1e-3)
 
 
 def test_each_of_16_references_counts(denoiser):
-    model, (context, reference, latent, sigma) = Model(denoiser), job()
-    many, fewer = (model.step(model.prefill(context, (3, 5), [reference] * n), latent, sigma) for n in (16, 15))
-    assert 0 < relative_error(many, fewer) < 0.5
+    model, (context, _, latent, sigma), references = Model(denoiser), job(), randn(16, 1, 64, 2, 2)
+
+    def velocity(negated):
+        changed = [-x if index == negated else x for index, x in enumerate(references)]
+        return model.step(model.prefill(context, (3, 5), changed), latent, sigma)
+
+    assert min(relative_error(velocity(index), velocity(None)) for index in range(16)) > 0.01
 
 
 REFERENCE, NOTHING = torch.zeros(2, 64, 2, 2), torch.zeros(())
