@@ -45,8 +45,8 @@ class OnCpu:
                 '#include "threads.h"\n#include <deque>\n#include <map>',  # before a macro can reach them
                 *(f"#define {name} {value}" for name, value in macros.items()),
                 f'#include "{kernel.source.name}"',
-                'extern "C" __attribute__((visibility("default"))) void launch(unsigned blocks, void** arguments) {',
-                f"threads::launch({kernel.name}, blocks, arguments); }}",
+                'extern "C" __attribute__((visibility("default"))) void launch(int first, int blocks, void** given) {',
+                f"threads::launch({kernel.name}, first, blocks, given); }}",
             ]
         )
         library = BUILDS / f"{hashlib.sha256(repr((sorted(files.items()), FLAGS)).encode()).hexdigest()}.so"
@@ -59,8 +59,9 @@ class OnCpu:
                 shutil.move(Path(folder, "main.so"), library)
         self._launch = ctypes.PyDLL(library).launch
 
-    def launch(self, grid, arguments):
-        self._launch(*grid, driver.addresses_of(arguments))
+    def launch(self, grid, arguments, first=0):
+        """The blocks before `first` are left out."""
+        self._launch(first, *grid, driver.addresses_of(arguments))
 
 
 def install():

@@ -103,9 +103,10 @@ static void call(void (*kernel)(Parameter...), void** arguments, std::index_sequ
     kernel(*(Parameter*)arguments[I]...);
 }
 
-template <typename... Parameter> static void launch(void (*kernel)(Parameter...), unsigned blocks, void** arguments) {
+template <typename... Parameter>
+static void launch(void (*kernel)(Parameter...), unsigned first, unsigned blocks, void** arguments) {
     body = [=] { call(kernel, arguments, std::index_sequence_for<Parameter...>()); };
-    for (gridDim.x = blocks, blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
+    for (gridDim.x = blocks, blockIdx.x = first; blockIdx.x < blocks; blockIdx.x++) {
         memset(shared_memory, 0xFF, sizeof shared_memory);
         for (Thread& thread : all) thread.state = NEW, thread.exchanges = 0;
         is_reversed = blockIdx.x % 2;
