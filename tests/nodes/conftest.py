@@ -7,6 +7,7 @@ from quickdit.tests.support import ltx_jobs
 from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.fake_hub import FakeHub
 from quickdit.tests.support.random_weights import quantized_by_kitchen
+from quickdit.tests.support.small_jobs import on_machine
 from quickdit.tests.support.workflows import node
 
 
@@ -35,9 +36,8 @@ def comfyui_catalog(comfyui):
 
 @pytest.fixture
 def machine(comfyui):
-    def pretend(has_latent_format=True, launch_problem=""):
-        change = node("StandInMachine", has_latent_format=has_latent_format, launch_problem=launch_problem)
-        assert comfyui.run({"machine": change}).error is None
+    def pretend(**changes):
+        assert comfyui.run(on_machine(**changes)).error is None
 
     yield pretend
     pretend()

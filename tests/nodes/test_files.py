@@ -10,8 +10,10 @@ from safetensors.torch import save
 from quickdit.tests.support.bad_files import bad_files
 from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.fake_hub import REPO, REVISION, folder_pin, sha256, write_catalog
-from quickdit.tests.support.small_jobs import graph, loading
-from quickdit.tests.support.workflows import node
+from quickdit.tests.support.judge import describe
+from quickdit.tests.support.measures import relative_error
+from quickdit.tests.support.small_jobs import EDIT, graph, loading, on_machine, sampled_by_diffusers
+from quickdit.tests.support.workflows import demo, node
 
 
 def from_hub(model="custom", repo=REPO, file="", revision=REVISION, pin="", **options):
@@ -137,20 +139,35 @@ def test_the_hub_loader_refuses_before_any_request(comfyui, comfyui_hub, fields,
     assert not comfyui_hub.requests
 
 
-def test_without_triton_cuda_or_network_every_node_registers_and_models_elsewhere_load(checkpoint, tmp_path):
-    (tmp_path / "triton.py").write_text("raise ModuleNotFoundError('No module named triton', name='triton')")
-    (elsewhere := tmp_path / "another drive").mkdir()
+@pytest.fixture(scope="module")
+def bare(comfyui_path, checkpoint, tmp_path_factory):
+    """A ComfyUI with no Triton, CUDA or network, and no stand-ins for its Qwen-Image-2.1 classes."""
+    folder = tmp_path_factory.mktemp("bare")
+    (folder / "triton.py").write_text("raise ModuleNotFoundError('No module named triton', name='triton')")
+    (elsewhere := folder / "another drive").mkdir()
     shutil.copy(checkpoint, elsewhere / "far.safetensors")
-    (tmp_path / "paths.yaml").write_text(f"mine:\n  diffusion_models: {elsewhere}\n")
-    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
-    environment = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
-    with ComfyUI(
-        tmp_path / "base", ["--cpu", "--extra-model-paths-config", tmp_path / "paths.yaml"], environment
-    ) as comfyui:
-        assert {"QuickDiTLoader", "QuickDiTHubLoader", "QuickDiTDemo"} <= comfyui.request("/object_info").keys()
-        (comfyui.models / "link.safetensors").symlink_to(checkpoint)
-        (comfyui.models / "linked folder").symlink_to(elsewhere, target_is_directory=True)
-        names = ("far.safetensors", "link.safetensors", "linked folder/far.safetensors")
-        first, *others = (comfyui.run(graph(name, sha256=sha256(checkpoint.read_bytes()))).latent() for name in names)
-        assert all(torch.equal(other, first) for other in others)
-        assert "HF_HUB_OFFLINE is set" in comfyui.run(from_hub("qwen_image_2.1_bf16", "", "", "")).error
+    (folder / "paths.yaml").write_text(f"mine:\n  diffusion_models: {elsewhere}\n")
+    paths = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    environment = {"PYTHONPATH": paths, "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1", "PLAIN_COMFYUI": "1"}
+    with ComfyUI(folder / "base", ["--cpu", "--extra-model-paths-config", folder / "paths.yaml"], environment) as bare:
+        yield bare
+
+
+def test_without_triton_cuda_or_network_every_node_registers_and_models_elsewhere_load(bare, checkpoint):
+    assert {"QuickDiTLoader", "QuickDiTHubLoader", "QuickDiTDemo"} <= bare.request("/object_info").keys()
+    (bare.models / "link.safetensors").symlink_to(checkpoint)
+    (bare.models / "linked folder").symlink_to(bare.base.with_name("another drive"), target_is_directory=True)
+    names = ("far.safetensors", "link.safetensors", "linked folder/far.safetensors")
+    first, *others = (bare.run(graph(name, sha256=sha256(checkpoint.read_bytes()))).latent() for name in names)
+    assert all(torch.equal(other, first) for other in others)
+    assert "HF_HUB_OFFLINE is set" in bare.run(from_hub("qwen_image_2.1_bf16", "", "", "")).error
+
+
+def test_a_comfyui_without_qwen_image_21_draws_the_demo_and_samples_as_diffusers_does(bare, oracle):
+    assert bare.run(on_machine(has_latent_format=False)).error is None
+    drawn = bare.run(demo("a green cross on a black background"))
+    assert bare.run(on_machine()).error is None
+    assert describe(drawn.pictures()[0]) == ("green", "cross", "black")
+    # The demo would not show a wrong schedule, or references out of their slots.
+    result = bare.run(graph("far.safetensors", precision="exact", **EDIT))
+    assert relative_error(result.latent(), sampled_by_diffusers(oracle, **EDIT)) < 1e-3

@@ -10,7 +10,7 @@ from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import fuse_mlp
 from quickdit.tests.support.random_weights import quantized_by_kitchen
-from quickdit.tests.support.small_jobs import EDIT, graph, loading, patched, sampled_by_diffusers, unload
+from quickdit.tests.support.small_jobs import EDIT, described, graph, loading, patched, sampled_by_diffusers, unload
 
 
 def test_the_nodes_inputs_are_as_promised(comfyui):
@@ -23,6 +23,12 @@ def test_the_nodes_inputs_are_as_promised(comfyui):
     assert nodes["QuickDiTDemo"]["input_order"]["required"] == ["precision", "attention"]
     assert nodes["QuickDiTDemo"]["output"] == ["MODEL", "CLIP", "VAE"]
     assert nodes["QuickDiTReport"]["input_order"]["optional"] == ["model", "after"]
+
+
+def test_the_model_is_of_comfyuis_classes_without_its_module(comfyui, fresh_copy):
+    result = comfyui.run(described(graph(fresh_copy), by="StandInExpectQwen"))
+    assert result.error is None
+    assert "the stock module is built" not in result.log
 
 
 @pytest.mark.parametrize("options", [{}, EDIT, {"cfg": 4.0, "batch": 2, **EDIT}], ids=["text", "edit", "cfg and batch"])
@@ -144,8 +150,8 @@ def test_an_old_comfyui_is_told_to_update(comfyui, machine, fresh_copy):
     assert "update ComfyUI" in comfyui.run(graph(fresh_copy)).error
 
 
-def test_where_kernels_cannot_launch_the_stock_loader_gets_the_verified_file(comfyui, machine):
-    # The least that a ComfyUI without Qwen-Image-2.1 takes for a model.
+def test_where_kernels_cannot_launch_the_stock_loader_gets_the_verified_file(comfyui, machine, fresh_copy):
+    # The least that ComfyUI takes for a model that we do not know.
     flux = {
         "double_blocks.0.img_attn.norm.key_norm.scale": (128,),
         "img_in.weight": (128, 64),
@@ -158,17 +164,17 @@ def test_where_kernels_cannot_launch_the_stock_loader_gets_the_verified_file(com
     def load(name, **options):
         return comfyui.run(loading(name, **options))
 
-    result = load("flux.safetensors")
-    assert "model class: Flux" in result.log
-    assert re.search(r"handed flux\.safetensors to ComfyUI's own loader.*this GPU has 7\.5", result.warnings[0])
-    assert "not the pinned file" in load("flux.safetensors", sha256="a" * 64).error
+    for name, model_class in ((fresh_copy, "QwenImage21"), ("flux.safetensors", "Flux")):
+        result = load(name)
+        assert f"model class: {model_class}," in result.log
+        assert re.search(r"own loader.*this GPU has 7\.5", result.warnings[0])
+        assert "not the pinned file" in load(name, sha256="a" * 64).error
     assert "is a pickle" in load("pickle.ckpt").error
 
 
 def test_where_the_stock_loader_fails_too_the_engine_runs(comfyui, machine, fresh_copy):
-    if "TextEncodeQwenImage21" in comfyui.request("/object_info"):
-        pytest.skip("this ComfyUI's loader opens the file")
-    machine(launch_problem="this GPU has 7.5")
+    expected = comfyui.run(graph()).latent()
+    machine(launch_problem="this GPU has 7.5", stock_opens=False)
     result = comfyui.run(graph(fresh_copy))
-    assert "ComfyUI's own loader, which cannot open" in result.warnings[0]
-    assert torch.equal(result.latent(), comfyui.run(graph()).latent())
+    assert "an unknown model" in result.warnings[0]
+    assert torch.equal(result.latent(), expected)

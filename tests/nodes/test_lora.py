@@ -17,6 +17,8 @@ from quickdit.tests.support.workflows import through
 MLP = "transformer_blocks.1.img_mlp"
 BLOCK_LAYERS = ["transformer_blocks.0.attn.to_k", f"{MLP}.gate_layer", f"{MLP}.proj", f"{MLP}.out"]
 OUTER_LAYERS = ["img_in", "txt_in.in_layer", "modulation.1", "proj_out"]
+# ComfyUI knows the first for every layer of every model, and the second for all of Qwen-Image's but a fused MLP.
+COMMON_PREFIXES, QWEN_PREFIXES = ["diffusion_model.", "lora_unet_"], ["transformer.", "lycoris_", ""]
 _names = itertools.count()
 
 
@@ -115,17 +117,33 @@ def test_every_spelling_on_either_layout_gives_one_result(comfyui, weights, with
     (whole,) = fused.values()
     halves = zip(("gate_layer", "proj"), whole["lora_up.weight"].chunk(2), strict=True)
     split = {f"{MLP}.{name}": whole | {"lora_up.weight": up} for name, up in halves}
-    prefixes = ["transformer.", "diffusion_model.", "lora_unet_", "lycoris_", ""]
-    # A ComfyUI that knows Qwen-Image-2.1 maps `gate_up` itself under two prefixes only.
-    fused_prefixes = prefixes[1:3] if "TextEncodeQwenImage21" in comfyui.request("/object_info") else prefixes
     results = [
         comfyui.run(with_lora(graph(name, precision="exact", steps=1), tensors, prefix=prefix)).latent()
         for name in ("small.safetensors", "fused.safetensors")
-        for tensors, its_prefixes in ((split, prefixes), (fused, fused_prefixes))
+        for tensors, its_prefixes in ((split, COMMON_PREFIXES + QWEN_PREFIXES), (fused, COMMON_PREFIXES))
         for prefix in its_prefixes
     ]
     assert max(relative_error(result, results[0]) for result in results) < 1e-5
     assert relative_error(comfyui.run(graph(precision="exact", steps=1)).latent(), results[0]) > 0.01
+
+
+@pytest.mark.parametrize("prefix", QWEN_PREFIXES)
+def test_a_spelling_that_comfyui_drops_is_named(comfyui, weights, with_lora, prefix):
+    (fused, _), (other, _) = adapter(fuse_mlp(weights), lora, [f"{MLP}.gate_up"]), adapter(weights, lora, ["img_in"])
+    alone, both, rest = (
+        comfyui.run(with_lora(graph("fused.safetensors", steps=1), tensors, prefix=prefix))
+        for tensors in (fused, fused | other, other)
+    )
+    assert "gate_up" in alone.error
+    assert ["gate_up" in text for text in both.warnings] == [True]
+    assert torch.equal(both.latent(), rest.latent())
+
+
+@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the hint is refused as a weight that the model lacks")
+def test_a_lora_with_an_attention_hint_applies(comfyui, weights, with_lora):
+    tensors, hint = adapter(weights)[0], torch.tensor(list(b'{"attention": "comfy_kitchen_int8"}'), dtype=torch.uint8)
+    hinted = tensors | {"transformer_blocks.0.attn.comfy_attention": {"config": hint}}
+    assert torch.equal(*(comfyui.run(with_lora(graph(steps=1), its)).latent() for its in (hinted, tensors)))
 
 
 @pytest.mark.parametrize("name", ["small.safetensors", "fused-int8.safetensors"])
@@ -199,9 +217,7 @@ def test_a_key_for_no_layer_is_named_on_the_loras_node(comfyui, weights, with_lo
 
 def test_a_node_that_calls_the_model_itself_gets_its_own_clones_weights(comfyui, weights, with_lora):
     def called(job):
-        job = described(job)
-        job["report"]["class_type"] = "StandInCallModel"
-        return re.search(r"velocity (\S+)", comfyui.run(job).log)[1]
+        return re.search(r"velocity (\S+)", comfyui.run(described(job, by="StandInCallModel")).log)[1]
 
     patched_job = with_lora(graph(), adapter(weights)[0])
     plain, first, back, second = called(graph()), called(patched_job), called(graph()), called(patched_job)

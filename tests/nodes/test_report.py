@@ -2,7 +2,7 @@ import pytest
 
 from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.ltx_jobs import ltx_graph
-from quickdit.tests.support.small_jobs import graph
+from quickdit.tests.support.small_jobs import graph, loading
 from quickdit.tests.support.workflows import node, through
 
 
@@ -40,13 +40,22 @@ def test_another_job_replaces_the_last(comfyui):
     assert "Qwen" not in last_job
 
 
-def test_a_failed_kernel_is_passed_over_under_auto_and_stops_a_job_that_names_it(comfyui, fresh_copy, breaking):
+def test_a_failed_kernel_is_passed_over_under_auto_and_stops_a_job_that_names_it(
+    comfyui, fresh_copy, breaking, machine
+):
+    machine(stock_opens=False)
     breaking("int8_gemm")
     text = report_of(comfyui, graph(fresh_copy))
     assert "expected 64, found 0" in text
-    assert "Qwen-Image-2.1: precision exact" in text  # this ComfyUI's own loader cannot open it
+    assert "Qwen-Image-2.1: precision exact" in text
     assert "cannot run int8: int8_gemm" in comfyui.run(graph(fresh_copy, precision="int8")).error
     breaking("attend")
     job = graph(fresh_copy, precision="int4")
     assert "goes on with exact attention" in comfyui.run(job).warnings[0]
     assert "failed its self-check" in comfyui.run(through(job, "QuickDiTAttention")).error
+
+
+def test_under_auto_a_failed_kernel_sends_the_file_to_a_stock_loader_that_opens_it(comfyui, fresh_copy, breaking):
+    breaking("int8_gemm")
+    assert "model class: QwenImage21," in comfyui.run(loading(fresh_copy)).log
+    assert "own loader" in report_of(comfyui, graph(fresh_copy)).split("Last job")[1]

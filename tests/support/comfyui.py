@@ -74,7 +74,10 @@ class ComfyUI:
             folder.mkdir(parents=True)
         (self.base / "web" / "index.html").touch()
         (self.base / "custom_nodes" / self.plugin_name).symlink_to(ROOT, target_is_directory=True)
-        (self.base / "custom_nodes" / "stand_ins").symlink_to(Path(__file__).resolve().with_name("stand_ins"), True)
+        # The stand-ins must load before our plugin. Within one folder the order is the file system's.
+        (self.base / "first_nodes").mkdir()
+        (self.base / "first_nodes" / "stand_ins").symlink_to(Path(__file__).resolve().with_name("stand_ins"), True)
+        (paths := self.base / "paths.yaml").write_text("tests: {custom_nodes: first_nodes, is_default: true}")
         if self._editor:
             (self.base / "custom_nodes" / "newer_nodes.py").symlink_to(ROOT / "tests" / "support" / "newer_nodes.py")
         port = free_port()
@@ -82,6 +85,7 @@ class ComfyUI:
         command = [self._python, Path(os.environ["COMFYUI_PATH"]).resolve() / "main.py", *self._arguments]
         command += ["--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes", "--disable-auto-launch"]
         command += ["--base-directory", self.base, *([] if self._editor else ["--front-end-root", self.base / "web"])]
+        command += ["--extra-model-paths-config", paths]
         command += ["--database-url", "sqlite:///:memory:", *([] if torch.cuda.is_available() else ["--cpu"])]
         environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
         environment |= {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(torch.get_num_threads()), **self._environment}

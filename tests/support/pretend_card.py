@@ -18,10 +18,10 @@ sys.modules["server"] = SimpleNamespace(PromptServer=None)
 import comfy.cli_args
 
 comfy.cli_args.args.cpu = True
-import comfy.latent_formats
 import comfy.model_management as management
 from comfy.sampler_helpers import estimate_memory
 
+import quickdit.tests.support.stand_ins  # noqa: F401 (before our nodes, which pick their base classes)
 from quickdit.engine.formats import DEFAULT
 from quickdit.engine.memory import offloading
 from quickdit.engine.memory import weights as offloaded_weights
@@ -94,7 +94,6 @@ def run(free_gib, jobs, reserve_gib=0.4, state="NORMAL_VRAM"):
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    comfy.latent_formats.QwenImage21 = comfy.latent_formats.LatentFormat
     management.MIN_WEIGHT_MEMORY_RATIO, management.soft_empty_cache = 0, lambda *_, **__: None  # the first as on NVIDIA
     model.QuickDiTModel.to, offloaded_weights.running_on = lambda self, *_: self, contextlib.nullcontext
     offloading.CpuCopy = lambda *_: SimpleNamespace(is_page_locked=True, try_to_page_lock=lambda *_: None)

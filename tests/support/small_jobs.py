@@ -40,14 +40,19 @@ def sampled_by_diffusers(oracle, cfg=1.0, batch=1, references=(), slots=(), gain
     return latent
 
 
-def described(job):
+def described(job, by="StandInDescribe"):
     """The job's MODEL without its sampler."""
     kept = {name: made for name, made in job.items() if name not in ("sampler", "save")}
-    return kept | {"report": node("StandInDescribe", model=job["sampler"]["inputs"]["model"], run=next(_reports))}
+    return kept | {"report": node(by, model=job["sampler"]["inputs"]["model"], run=next(_reports))}
 
 
 def loading(name, **options):
     return described(graph(name, **options))
+
+
+def on_machine(**changes):
+    usual = {"has_latent_format": True, "launch_problem": "", "stock_opens": True}
+    return {"machine": node("StandInMachine", **usual | changes)}
 
 
 def unload(comfyui, job):

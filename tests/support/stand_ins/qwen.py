@@ -9,14 +9,17 @@ from functools import cache
 from pathlib import Path
 
 import comfy.latent_formats
+import comfy.model_base
 import comfy.model_management
+import comfy.sd
+import comfy.supported_models
 import torch
 from comfy.patcher_extension import WrappersMP
 
 from .plugin import our_module
 from .registry import node
 
-SOUND = {}
+SOUND, STOCK_LOADER = {}, comfy.sd.load_diffusion_model
 
 
 class LatentFormat(comfy.latent_formats.LatentFormat):
@@ -38,9 +41,14 @@ def StandInTextEncode(seed, tokens, width, references, slots, run):
     return [[context, extras]]
 
 
-@node("STRING", has_latent_format="BOOLEAN", launch_problem="STRING")
-def StandInMachine(has_latent_format, launch_problem):
+def _cannot_open(*_args, **_kwargs):
+    raise RuntimeError("an unknown model")
+
+
+@node("STRING", has_latent_format="BOOLEAN", launch_problem="STRING", stock_opens="BOOLEAN")
+def StandInMachine(has_latent_format, launch_problem, stock_opens):
     """Makes this ComfyUI look older, or its GPU unfit for the kernels."""
+    comfy.sd.load_diffusion_model = STOCK_LOADER if stock_opens else _cannot_open
     comfy.latent_formats.QwenImage21 = LatentFormat
     if not has_latent_format:
         del comfy.latent_formats.QwenImage21
@@ -80,6 +88,23 @@ def StandInDescribe(model, run):
     gc.collect()
     tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and not x.is_meta]
     logging.info("%d bytes of tensors", sum(tensor.nbytes for tensor in tensors))
+    return ""
+
+
+@node("STRING", model="MODEL", run="INT")
+def StandInExpectQwen(model, run):
+    """What ComfyUI and other plugins expect of a Qwen-Image-2.1 model."""
+    base = model.model
+    classes = {
+        comfy.model_base: base,
+        comfy.supported_models: base.model_config,
+        comfy.latent_formats: base.latent_format,
+    }
+    assert not (wrong := [type(its) for module, its in classes.items() if not isinstance(its, module.QwenImage21)]), (
+        wrong
+    )
+    # ComfyUI itself asks this only under dynamic VRAM, which our patcher does not use.
+    assert base.get_writable_model({}, [1, 64, 2, 2], model.model_options, model.load_device) is None
     return ""
 
 
