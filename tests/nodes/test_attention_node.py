@@ -47,6 +47,7 @@ def test_calls_that_it_takes(comfyui, call):
     "call, reason",
     [
         ({"mask": "causal"}, "a general mask"),
+        ({"mask": "by head"}, "a general mask"),
         ({"mask": "soft"}, "a general mask"),
         ({"mask": "nothing kept"}, "a general mask"),
         ({"head_dim": 40}, "heads of 40"),

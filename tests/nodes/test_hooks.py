@@ -21,10 +21,12 @@ def changed(oracle, kind):
         handles = [
             layer.register_forward_hook(lambda _, __, x: x + NINE_ONES) for layer in (oracle.img_in, oracle.txt_in)
         ]
-    elif kind == "no positions":
+    elif kind.startswith("no positions"):
         handles = [oracle.pos_embed.register_forward_hook(lambda _, __, turns: torch.ones_like(turns))]
     elif kind.startswith("halve"):
         handles = [b.attn.to_out[0].register_forward_hook(lambda _, __, x: x / 2) for b in oracle.transformer_blocks]
+    elif kind == "own blocks":
+        handles = []
     else:
         handles = [first.register_forward_hook(lambda _, __, x: x + NINE_ONES)]
     try:
@@ -39,7 +41,9 @@ def changed(oracle, kind):
     [
         "add to the input",
         "no positions",
+        "no positions in each block",
         "add after block 0",
+        "add before block 1",
         "add in place of block 0",
         "halve attention",
         "halve each block's attention",
@@ -53,6 +57,22 @@ def test_a_patch_changes_the_picture_as_it_would_in_diffusers(comfyui, oracle, k
     assert relative_error(comfyui.run(hooked(kind, precision="exact", **BATCHED)).latent(), expected) < 1e-3
     assert torch.equal(comfyui.run(graph(precision="exact", **BATCHED)).latent(), plain)
     assert relative_error(comfyui.run(hooked(kind, **BATCHED)).latent(), expected) < 0.08
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ("add to the input", "add to the input"),
+        ("add after block 0", "add after block 0"),
+        ("add in place of block 0", "add after block 0"),
+        ("no positions", "own blocks"),
+    ],
+)
+def test_two_patches_both_take_effect(comfyui, oracle, first, second):
+    with changed(oracle, first), changed(oracle, second):
+        expected = sampled_by_diffusers(oracle)
+    result = comfyui.run(through(hooked(first, precision="exact"), "StandInHook", kind=second))
+    assert relative_error(result.latent(), expected) < 1e-3
 
 
 @pytest.mark.parametrize("attention, bound", [("exact", 1e-3), ("8bit", 0.05)])

@@ -145,6 +145,10 @@ def test_another_text_encoder_or_a_bad_slot_is_named(comfyui):
     assert "slots[0] is 10" in comfyui.run(graph(references=[[2, 2]], slots=[10])).error
 
 
+def test_a_slot_without_a_reference_is_ignored(comfyui):
+    assert torch.equal(*(comfyui.run(graph(references=[[2, 4]], slots=slots)).latent() for slots in ([2, 5], [2])))
+
+
 def test_an_old_comfyui_is_told_to_update(comfyui, machine, fresh_copy):
     machine(has_latent_format=False)
     assert "update ComfyUI" in comfyui.run(graph(fresh_copy)).error

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import re
 
 import pytest
@@ -188,6 +189,37 @@ def test_a_new_seed_opens_no_file_and_builds_nothing(comfyui, weights, with_lora
 def test_merging_another_models_weights_in_is_right(comfyui, oracle):
     expected = merged(oracle, (-0.5, {"proj_out.weight": oracle.proj_out.weight}))
     assert relative_error(comfyui.run(patched("merge", precision="exact")).latent(), expected) < 1e-3
+
+
+def with_rows_patched(starts, strength=1.0, model_strength=1.0):
+    inputs = {"starts": json.dumps(starts), "strength": strength, "model_strength": model_strength}
+    return through(graph(precision="exact"), "StandInPatchRows", **inputs)
+
+
+@pytest.mark.parametrize(
+    "start, strengths",
+    [(100, [(1.0, 1.0)]), (0, [(1.0, 1.0), (-1.0, 1.0)]), (0, [(0.0, 0.2)])],
+    ids=["inner rows", "a new strength", "only the model's strength"],
+)
+def test_a_patch_of_some_rows_follows_its_offset_and_strengths(comfyui, oracle, start, strengths):
+    weight, rows = oracle.get_parameter(key := f"{MLP}.proj.weight"), slice(start, start + 64)
+    for strength, model_strength in strengths:
+        change = torch.zeros_like(weight)
+        change[rows] = strength * torch.eye(64, 256) + (model_strength - 1) * weight[rows]
+        result = comfyui.run(with_rows_patched({f"{MLP}.proj": start}, strength, model_strength))
+        assert relative_error(result.latent(), merged(oracle, (1, {key: change}))) < 1e-3
+
+
+def test_one_set_of_rows_under_two_names_is_an_error(comfyui):
+    assert "two names" in comfyui.run(with_rows_patched({f"{MLP}.gate_layer": 0, f"{MLP}.gate_up": 0})).error
+
+
+def test_a_lora_at_strength_0_rebuilds_nothing(comfyui):
+    """ComfyUI's own node skips such a LoRA, but others do not."""
+    expected = comfyui.run(graph(precision="exact")).latent()
+    result = comfyui.run(with_rows_patched({f"{MLP}.proj": 0}, strength=0.0))
+    assert torch.equal(result.latent(), expected)
+    assert "a model file is opened" not in result.log
 
 
 @pytest.mark.parametrize(

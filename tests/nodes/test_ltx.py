@@ -57,6 +57,7 @@ def test_int8_errs_no_more_than_stock_int8_with_all_28_linears_a_block_on_our_ke
     assert re.fullmatch(rf"QuickDiT's int8 linears took {28 * 2 * 2} calls, on \w+ \w+", result.texts["sampler"])
 
 
+@pytest.mark.slow
 def test_a_long_clip_takes_8_bit_attention(comfyui):
     size = {"frames": 8, "side": 32}
     expected, peer = (comfyui.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
@@ -92,6 +93,21 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
     result = comfyui.run(ltx_graph(save_ltx(comfyui, "ltx-mixed.safetensors", mixed)))
     assert f"as they are not int8: {layer}" in result.warnings[0]
     assert relative_error(result.latent(), comfyui.run(ltx_graph(stock=True)).latent()) < 0.05
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"convrot": True, "convrot_groupsize": 64}, {"convrot": True, "full_precision_matrix_mult": True}],
+    ids=["not rotated", "smaller groups", "full precision"],
+)
+def test_int8_layers_that_our_kernels_would_misread_run_as_on_stock(comfyui, request, options):
+    tensors = load_file(comfyui.models / INT8)
+    marker = list(json.dumps({"format": "int8_tensorwise"} | options).encode())
+    tensors |= {key: torch.tensor(marker, dtype=torch.uint8) for key in tensors if key.endswith(".comfy_quant")}
+    name = save_ltx(comfyui, f"ltx-{request.node.callspec.id}.safetensors", tensors)
+    result = comfyui.run(ltx_graph(name, attention="exact"))
+    assert relative_error(result.latent(), comfyui.run(ltx_graph(name, stock=True)).latent()) < 1e-3
+    assert "linears took" not in " ".join(result.shown)
 
 
 def test_mlps_run_in_chunks_of_rows(comfyui):
@@ -150,7 +166,7 @@ def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(comfyui, tmp_path, ar
             assert_within(bound, result.latent(), peer, expected, most=0.5)
 
 
-@pytest.mark.parametrize("precision", ["mxfp8", "int4", "int4-a4"])
+@pytest.mark.parametrize("precision", ["mxfp8", pytest.param("int4", marks=pytest.mark.slow), "int4-a4"])
 def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, precision):
     """Their error is held against that of comfy-kitchen's weights in stock's nearest format, decoded to float."""
     if precision == "mxfp8" and not operations_for(DEVICE).tuning.fast_fp8:
@@ -174,9 +190,6 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, p
         assert_within(2, result.latent(), peer, expected, most=0.4)
         assert f"{precision} linears took {28 * 2 * 2} calls" in result.texts["sampler"]
     assert torch.equal(comfyui.run(through(job(), "StandInOffload")).latent(), comfyui.run(job()).latent())
-    saving = {"model": job()["model"], "save": node("ModelSave", model=["model", 0], filename_prefix="ltx")}
-    # Under dynamic VRAM, 0.30 fails by itself on any weight that is stored in integers, before it asks.
-    assert re.search("saving LTX in any precision but int8|floating point and complex", comfyui.run(saving).error)
 
     name, expected = (
         save_ltx(comfyui, f"ltx-{precision}.safetensors", stored),
@@ -195,8 +208,16 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, p
     assert relative_error(again.latent(), expected.latent()) < 0.02
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="under dynamic VRAM, 0.30 fails on integer weights before it asks us")
+def test_saving_is_refused_in_a_format_that_comfyui_could_not_read_back(comfyui):
+    save = node("ModelSave", model=["model", 0], filename_prefix="ltx")
+    assert "saving LTX" in comfyui.run({"model": ltx_graph(precision="int4")["model"], "save": save}).error
+
+
 def test_a_few_int4_layers_in_an_int8_file_are_read_on_any_comfyui(comfyui):
     weights = load_file(comfyui.models / FLOAT)
     few = {key: weights.pop(key) for key in list(weights) if ".0.ff." in key}
     name = save_ltx(comfyui, "ltx-few.safetensors", quantized_by_kitchen(weights) | quantized_by_kitchen(few, "int4"))
     assert f"int8 linears took {28 * 2 * 2} calls" in comfyui.run(ltx_graph(name)).texts["sampler"]
+    exact, expected = (comfyui.run(job).latent() for job in (ltx_graph(name, precision="exact"), ltx_graph(stock=True)))
+    assert relative_error(exact, expected) < 0.05

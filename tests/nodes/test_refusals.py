@@ -53,6 +53,7 @@ ROUTES = {
     "a post_input patch that makes the sequence": lambda: small_jobs.hooked("drop a token", steps=1),
     "position embeddings that are not one rotation": lambda: small_jobs.hooked("shear", steps=1),
     "object patches": lambda: small_jobs.patched("object patch", steps=1),
+    "ControlNet conditioning": lambda: small_jobs.patched("control", steps=1),
     "weight wrappers": lambda: small_jobs.patched("weight wrapper", steps=1),
 }
 

@@ -19,6 +19,7 @@ def _mask(kind, device):
         "bool": keep[:, None],
         "additive": additive[:, None, None],
         "expanded": keep[:, None, None].expand(-1, HEADS, QUERIES, -1),
+        "by head": keep[:, None, None] & (torch.arange(KEYS) > 9 * torch.arange(HEADS)[:, None, None]).to(device),
         "shared": additive[:1],
         "soft": (keep.float() - 1)[:, None, None],
         "nothing kept": torch.zeros_like(keep)[:, None],

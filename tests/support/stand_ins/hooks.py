@@ -53,6 +53,7 @@ def _in_place_after(args, extra):
 
 def _halved_attention(_original, q, k, v, heads, **options):
     its = options["transformer_options"]
+    assert len(its["sigmas"]) == len(q)
     logging.info("override: block %d, %s, %d queries", its["block_index"], its["cond_or_uncond"], q.shape[1])
     return attention_pytorch(q, k, v, heads, **options) / 2  # 0.30's choice for a CPU misreads a bool mask
 
@@ -76,6 +77,18 @@ def StandInHook(model, kind):
             args | {"transformer_options": args["transformer_options"] | more}
         )
 
+    def with_arguments(change, indices):
+        for index in indices:
+            model.set_model_patch_replace(
+                lambda args, extra: extra["original_block"](args | change(args)), "dit", "single_block", index
+            )
+
+    def add_nine_ones(args):
+        return {"img": args["img"] + (torch.arange(256) < 9).to(args["img"])}
+
+    def no_positions(args):
+        return {"pe": torch.eye(2).to(args["pe"]).expand_as(args["pe"])}
+
     def evicting(forward, *args, **kwargs):
         """As ControlNet does when it encodes its picture, inside the forward and with no `pre_run` after."""
         loaded = comfy.model_management.loaded_models(only_currently_used=True)
@@ -85,10 +98,10 @@ def StandInHook(model, kind):
 
     {
         "nothing": lambda: post_input(lambda args: {}),
-        "add to the input": lambda: post_input(
-            lambda args: {"img": args["img"] + (torch.arange(256) < 9).to(args["img"])}
-        ),
-        "no positions": lambda: post_input(lambda args: {"pe": torch.eye(2).to(args["pe"]).expand_as(args["pe"])}),
+        "add to the input": lambda: post_input(add_nine_ones),
+        "add before block 1": lambda: with_arguments(add_nine_ones, [1]),
+        "no positions": lambda: post_input(no_positions),
+        "no positions in each block": lambda: with_arguments(no_positions, range(blocks)),
         "shear": lambda: post_input(lambda args: {"pe": args["pe"] + 1}),
         "drop a token": lambda: post_input(lambda args: {"img": args["img"][:, 1:]}),
         "add after block 0": lambda: model.set_model_patch(add_after_block_0, "single_block"),

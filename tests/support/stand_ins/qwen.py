@@ -20,6 +20,7 @@ from .plugin import our_module
 from .registry import node
 
 SOUND, STOCK_LOADER = {}, comfy.sd.load_diffusion_model
+KEPT_PATCH = ("diff", (torch.eye(64, 256),))
 
 
 class LatentFormat(comfy.latent_formats.LatentFormat):
@@ -167,6 +168,9 @@ def StandInPatch(model, kind):
     def double_velocity(forward, x, timestep, context, ref_latents, image_slots, transformer_options, **more):
         return 2 * forward(x, timestep, context, ref_latents, image_slots, transformer_options, **more)
 
+    def with_control(apply, call):
+        return apply(call["input"], call["timestep"], **call["c"] | {"control": {"input": [call["input"]]}})
+
     def observe(name, observer):
         model.add_wrapper(WrappersMP.OUTER_SAMPLE, _observing(model.model.denoiser, name, observer))
 
@@ -178,6 +182,7 @@ def StandInPatch(model, kind):
         "raise": lambda: observe("quantize_keys", fail),
         "short of memory": lambda: model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, short_of_memory),
         "double velocity": lambda: model.add_wrapper(WrappersMP.DIFFUSION_MODEL, double_velocity),
+        "control": lambda: model.set_model_unet_function_wrapper(with_control),
         "attn1_patch": lambda: model.set_model_attn1_patch(fail),
         "double block": lambda: model.set_model_patch_replace(fail, "dit", "double_block", 0),
         "out of memory": lambda: observe("attend", exhaust_memory),
@@ -185,4 +190,13 @@ def StandInPatch(model, kind):
         "weight wrapper": lambda: model.add_weight_wrapper("diffusion_model.img_in.weight", fail),
         "merge": lambda: model.add_patches({"diffusion_model.proj_out.weight": [(zeros, lambda w, **_: w)]}, 0.5, 0.5),
     }[kind]()
+    return model
+
+
+@node("MODEL", model="MODEL", starts="STRING", strength="FLOAT", model_strength="FLOAT")
+def StandInPatchRows(model, starts, strength, model_strength):
+    """Patches 64 rows of each layer from its start, as a node that keeps its patch from one job to the next."""
+    model = model.clone()
+    keys = [(f"diffusion_model.{layer}.weight", (0, start, 64)) for layer, start in json.loads(starts).items()]
+    model.add_patches(dict.fromkeys(keys, KEPT_PATCH), strength, model_strength)
     return model
