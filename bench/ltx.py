@@ -75,7 +75,7 @@ def _contender(weights: dict[str, Tensor], dtype: torch.dtype, linears: bool = F
     options = (
         {} if dtype == torch.float32 else {SLOT: AttentionOverride(_on_cudnn, MIN_TOKENS) if attention else _on_cudnn}
     )
-    if linears and (left := swap_layers(model, LTX, RotatedInt8, CallCounts("linears"))[1]):
+    if linears and (left := swap_layers(model, LTX, RotatedInt8, CallCounts("layer"))[1]):
         raise SystemExit(f"These are not on our kernels: {left}")
     return partial(model["transformer_blocks"][0], transformer_options=options)
 

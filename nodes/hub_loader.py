@@ -10,7 +10,7 @@ from ..engine.hub.download import fetch
 from ..engine.hub.source import from_catalog, from_fields
 from ..engine.qwen_image21.config import Config
 from .common import comfyui_loader
-from .common.file_changes import opened_files
+from .common.file_changes import changes_of
 from .common.inputs import attention_input, precision_input
 from .common.messages import show, warn
 from .common.model_folders import FOLDER, place_of
@@ -63,7 +63,7 @@ class QuickDiTHubLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, **inputs: Any) -> int:
-        return opened_files.changes(tuple(inputs.get(name) for name in ("model", "repo", "file", "sha256")))
+        return changes_of(tuple(inputs.get(name) for name in ("model", "repo", "file", "sha256")))
 
     @classmethod
     def execute(

@@ -4,7 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from .common.file_changes import opened_files
+from .common.file_changes import changes_of
 from .common.inputs import attention_input, precision_input
 from .common.model_folders import find_model, listed_models
 from .open_model import load_pinned
@@ -46,7 +46,7 @@ class QuickDiTLoader(io.ComfyNode):
 
     @classmethod
     def fingerprint_inputs(cls, unet_name: str | None = None, **_other_inputs: Any) -> int:
-        return opened_files.changes((unet_name,))
+        return changes_of((unet_name,))
 
     @classmethod
     def execute(cls, unet_name: str, precision: str, attention: str, sha256: str) -> io.NodeOutput:

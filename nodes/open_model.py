@@ -17,7 +17,7 @@ from ..engine.selection import Choices, parse_choices
 from ..kernels.operations import launch_problem
 from .any_model.load import open_any_model
 from .common import comfyui_loader
-from .common.file_changes import Choice, opened_files
+from .common.file_changes import Choice, watch
 from .common.job_report import IDENTITY, SELECTION
 from .common.messages import show, warn
 from .qwen_image21.load import open_qwen_image21
@@ -89,7 +89,7 @@ def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -
 
 def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha256: str) -> io.NodeOutput:
     files, pin = find_files(path), parse_pin(sha256)
-    opened_files.add(choice, files.paths)
+    watch(choice, files.paths)
     if comfyui_loader.is_chosen(precision):
         model, identity = _open_as_comfyui_does(files, pin, attention)
     else:

@@ -16,15 +16,13 @@ from ...kernels.selfcheck import KernelFault, attention_check, fault_of, has_cra
 from ..formats import QUANTIZED
 from ..selection import PRECISION_CHOICES, Choices, attention_checks, checked_selection, planned_selection
 
-PACKAGES = ("quickdit", "triton", "triton-windows", "comfy-kitchen", "huggingface_hub", "safetensors")
+PACKAGES = ("quickdit", "triton", "triton-windows", "cuda-bindings", "comfy-kitchen", "huggingface_hub", "safetensors")
 
 
 def machine(device: torch.device) -> dict[str, str]:
-    facts = (
-        {"gpu": "none", "driver": "none"}
-        if device.type == "cpu"
-        else {"gpu": name_of(device), "driver": driver_version()}
-    )
+    facts = {"gpu": "none", "driver": "none"}
+    if device.type != "cpu":
+        facts = {"gpu": name_of(device), "driver": driver_version()}
     if device.type == "cuda":
         facts["generation"] = f"sm_{generation_of(device)}"
         facts["vram"] = f"{torch.cuda.get_device_properties(device).total_memory / 2**30:.1f} GiB"

@@ -58,14 +58,10 @@ def timings(device: torch.device, dtype: torch.dtype) -> list[Row]:
         )
     rows = []
     with running_on(device):
-        for task, operations, contenders in races:
+        for task, count, contenders in races:
             seconds: dict[str, float] = {}
             for name, work in contenders:
                 seconds[name] = taken = _seconds(work)
-                figures = {
-                    "ms": taken * 1e3,
-                    "tera_ops": operations / taken / 1e12,
-                    "speedup": seconds["torch"] / taken,
-                }
+                figures = {"ms": taken * 1e3, "tera_ops": count / taken / 1e12, "speedup": seconds["torch"] / taken}
                 rows.append({"task": task, "kernel": name} | {key: round(x, 3) for key, x in figures.items()})
     return rows

@@ -26,11 +26,7 @@ class ModelFiles(NamedTuple):
     @property
     def paths(self) -> list[Path]:
         """What the pin covers."""
-        return (
-            [path for path in (self.config, self.shard_index, *self.weights) if path]
-            if self.shard_index
-            else self.weights
-        )
+        return [*filter(None, [self.config]), self.shard_index, *self.weights] if self.shard_index else self.weights
 
     def stamps(self) -> list[Stamp]:
         """They differ once any of the weights' files has changed."""

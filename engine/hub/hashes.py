@@ -1,14 +1,11 @@
 """SHA-256 of whole files, remembered between processes until a file changes."""
 
 import hashlib
-import json
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import cached_assets_path
-
-from ..log import OnProgress, logger, unreported
+from ...kernels.common import disk_cache
+from ..log import OnProgress, unreported
 
 CHUNK = 4 << 20
 CLOCK_TICK = 0.02  # seconds; two writes closer than this may leave the same time stamps
@@ -22,23 +19,13 @@ def stamp_of(path: Path) -> Stamp:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def _record_of(path: Path) -> Path:
-    return cached_assets_path("quickdit", "hashes") / hashlib.sha256(bytes(path.resolve())).hexdigest()
-
-
 def remember(path: Path, stamp: Stamp, digest: str) -> None:
-    try:
-        _record_of(path).write_text(json.dumps([stamp, digest]))  # if torn, it is no JSON and so counts for nothing
-    except (OSError, ValueError) as error:
-        logger.warning("QuickDiT cannot remember the hash of %s, and will compute it again: %s", path.name, error)
+    disk_cache.write("hashes", str(path.resolve()), f"{stamp}={digest}".encode())
 
 
 def _recall(path: Path) -> str | None:
-    with suppress(OSError, ValueError, TypeError):
-        stamp, digest = json.loads(_record_of(path).read_text())
-        if tuple(stamp) == stamp_of(path):
-            return digest
-    return None
+    stamp, _, digest = (disk_cache.read("hashes", str(path.resolve())) or b"").decode().partition("=")
+    return digest if stamp == str(stamp_of(path)) else None
 
 
 def hash_afresh(path: Path, on_progress: OnProgress = unreported) -> tuple[Stamp, str]:

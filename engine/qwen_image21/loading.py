@@ -89,8 +89,7 @@ def load_denoiser(path: Path, *args: Any, sha256: str | None = None, **kwargs: A
     if pin:
         check_pin(files, pin)
     weights = denoiser.weights
-    weights.fit(
-        available_bytes(weights.device) - weights.workspace_bytes - SLACK if weights.device.type == "cuda" else math.inf
-    )
+    free = available_bytes(weights.device) if weights.device.type == "cuda" else math.inf
+    weights.fit(free - weights.workspace_bytes - SLACK)
     weights.complete(denoiser.ops)
     return denoiser

@@ -27,6 +27,4 @@ def write(topic: str, key: object, content: bytes) -> None:
     try:
         _path(topic, key).write_bytes(hashlib.sha256(content).digest() + content)
     except (OSError, ValueError) as error:
-        logging.getLogger("quickdit").warning(
-            "QuickDiT cannot save its %s, and will repeat that work after a restart: %s", topic, error
-        )
+        logging.getLogger("quickdit").warning("QuickDiT cannot save its %s, so it will redo them: %s", topic, error)

@@ -11,6 +11,8 @@ from pathlib import Path
 from ...engine.hub.hashes import Stamp, stamp_of
 
 Choice = tuple[str | None, ...]  # the inputs by which a loader picks its model
+_stamps: dict[Choice, dict[Path, Stamp | None]] = {}
+_changes: Counter[Choice] = Counter()
 
 
 def _stamp(path: Path) -> Stamp | None:
@@ -20,21 +22,14 @@ def _stamp(path: Path) -> Stamp | None:
         return None
 
 
-class _Watch:
-    def __init__(self) -> None:
-        self._stamps: dict[Choice, dict[Path, Stamp | None]] = {}
-        self._changes: Counter[Choice] = Counter()
-
-    def add(self, choice: Choice, paths: Iterable[Path]) -> None:
-        self._stamps[choice] = {path: _stamp(path) for path in paths}
-
-    def changes(self, choice: Choice) -> int:
-        """With a linked input, any loader's change counts. It opens no file, since ComfyUI asks before every job."""
-        for known, stamps in list(self._stamps.items()):
-            if any(_stamp(path) != stamp for path, stamp in stamps.items()):
-                self._changes[known] += 1
-                del self._stamps[known]
-        return self._changes.total() if None in choice else self._changes[choice]
+def watch(choice: Choice, paths: Iterable[Path]) -> None:
+    _stamps[choice] = {path: _stamp(path) for path in paths}
 
 
-opened_files = _Watch()
+def changes_of(choice: Choice) -> int:
+    """With a linked input, any loader's change counts. It opens no file, since ComfyUI asks before every job."""
+    for known, stamps in list(_stamps.items()):
+        if any(_stamp(path) != stamp for path, stamp in stamps.items()):
+            _changes[known] += 1
+            del _stamps[known]
+    return _changes.total() if None in choice else _changes[choice]

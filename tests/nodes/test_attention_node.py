@@ -46,15 +46,15 @@ def test_calls_that_it_takes(comfyui, call):
 @pytest.mark.parametrize(
     "call, reason",
     [
-        ({"mask": "causal"}, "a general mask"),
-        ({"mask": "by head"}, "a general mask"),
-        ({"mask": "soft"}, "a general mask"),
-        ({"mask": "nothing kept"}, "a general mask"),
+        ({"mask": "causal"}, "more than padding"),
+        ({"mask": "by head"}, "more than padding"),
+        ({"mask": "soft"}, "more than padding"),
+        ({"mask": "nothing kept"}, "more than padding"),
         ({"head_dim": 40}, "heads of 40"),
-        ({"queries": 63}, "short sequences"),
+        ({"queries": 63}, "below min_tokens"),
         ({"low_precision_attention": False}, "full precision"),
         ({"key_heads": 1, "enable_gqa": True}, "unequal shapes"),
-        ({"window": 5}, "the option window"),
+        ({"window": 5}, "unknown option window"),
     ],
     ids=str,
 )
@@ -72,8 +72,8 @@ def test_a_stock_model_samples_through_it_and_the_sampler_shows_the_count(comfyu
     assert 0 < relative_error(result.latent(), expected) < 0.03
     # Of six attentions in each of two blocks and two steps, two have the text's nine keys.
     (report,) = result.shown
-    assert re.fullmatch("QuickDiT's attention took 16 calls.* left 8 to ComfyUI: 8 for short sequences", report)
-    assert "No call reached" in comfyui.run(through(twice, "StandInOtherOverride")).shown[0]
+    assert re.fullmatch("QuickDiT ran 16 of 24 attention calls on .*; 8 were below min_tokens.", report)
+    assert "No attention call reached" in comfyui.run(through(twice, "StandInOtherOverride")).shown[0]
     assert torch.equal(comfyui.run(ltx_graph(stock=True)).latent(), expected)
 
 

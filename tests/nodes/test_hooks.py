@@ -85,7 +85,7 @@ def test_a_replacement_sees_the_whole_batch_and_sequence(comfyui):
     result = comfyui.run(hooked("add in place of block 0", **BATCHED))
     # 9 + 8 + 16 tokens of prefix and 36 of target; two pictures with two prompts each, and the prefix's time.
     assert "block 0 of 2: {'img': [4, 69, 256], 'vec': [5, 256], 'pe': [1, 69, 1, 64, 2, 2]}, 33" in result.log
-    assert ["model patches see all of the sequence" in text for text in result.warnings] == [True]
+    assert ["A model patch turned the prompt cache off" in text for text in result.warnings] == [True]
 
 
 @pytest.mark.parametrize("kind", ["nothing", "evict"])
@@ -105,7 +105,7 @@ def test_an_override_keeps_the_prefix_for_one_job_and_the_last_node_wins(comfyui
             [("0", side, "9") for side in "01"] + [(b, s, "36") for b in "01" for s in "01"]
         )
         assert len(calls) == 2 + 4 * 2 * 2
-    assert ["attention override takes its place" in text for text in result.warnings] == [True]
+    assert ["replaces QuickDiT's 8-bit attention" in text for text in result.warnings] == [True]
     assert torch.equal(
         comfyui.run(through(hooked("halve attention"), "QuickDiTAttention")).latent(), comfyui.run(graph()).latent()
     )

@@ -67,7 +67,7 @@ def test_an_interrupt_stops_the_job_and_the_next_is_right(comfyui):
 
 
 @pytest.mark.parametrize(
-    "kind, message", [("nan", "the step at sigma 0.666 gave NaN .* block 0, at attend"), ("raise", "a planted fault")]
+    "kind, message", [("nan", "The step at sigma 0.666 gave NaN .* block 0, at attend"), ("raise", "a planted fault")]
 )
 def test_a_faulty_kernel_stops_the_job_and_the_next_is_right(comfyui, kind, message):
     expected = comfyui.run(graph()).latent()

@@ -231,7 +231,7 @@ def test_a_lora_at_strength_0_rebuilds_nothing(comfyui):
         ({"proj_out": {"diff": torch.ones(3)}}, "SHAPE MISMATCH"),
         ({"proj_out": {"diff": torch.full((64, 256), torch.nan)}}, "the result holds NaN"),
         ({"proj_out": {"diff_b": torch.ones(64)}}, "cannot patch diffusion_model.proj_out.bias"),
-        ({"double_blocks.0.img_attn.qkv": lora(torch.ones(8, 8))[0]}, "No key of this LoRA names a layer"),
+        ({"double_blocks.0.img_attn.qkv": lora(torch.ones(8, 8))[0]}, "No key of this LoRA fits"),
     ],
 )
 def test_a_lora_that_does_not_fit_is_an_error_and_spoils_nothing(comfyui, weights, with_lora, tensors, message):

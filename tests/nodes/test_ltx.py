@@ -19,6 +19,7 @@ from quickdit.tests.support.random_weights import quantized_by_kitchen
 from quickdit.tests.support.workflows import node, through
 
 pytestmark = pytest.mark.usefixtures("ltx_files")
+ALL_CALLS = "112 of 112"  # 28 linears in each of two blocks and two steps
 AUDIO = 8 * 20 * 16  # the last values of a flattened latent
 
 
@@ -54,7 +55,7 @@ def test_int8_errs_no_more_than_stock_int8_with_all_28_linears_a_block_on_our_ke
         ltx_graph(name, attention="exact", sha256=sha256((comfyui.models / name).read_bytes()), **size)
     )
     assert_within(1.1, result.latent(), peer, expected)
-    assert re.fullmatch(rf"QuickDiT's int8 linears took {28 * 2 * 2} calls, on \w+ \w+", result.texts["sampler"])
+    assert re.fullmatch(rf"QuickDiT ran {ALL_CALLS} int8 layer calls on \w+ \w+.", result.texts["sampler"])
 
 
 @pytest.mark.slow
@@ -63,7 +64,7 @@ def test_a_long_clip_takes_8_bit_attention(comfyui):
     expected, peer = (comfyui.run(ltx_graph(file, stock=True, **size)).latent() for file in (FLOAT, INT8))
     result = comfyui.run(ltx_graph(INT8, **size))
     assert_within(1.35, result.latent(), peer, expected)
-    assert re.search("attention took 4 calls.* left 20 to ComfyUI: 20 for short sequences", result.texts["sampler"])
+    assert re.search("4 of 24 attention calls .*; 20 were below min_tokens", result.texts["sampler"])
 
 
 def test_exact_is_stock_and_widens_an_int8_file(comfyui):
@@ -91,7 +92,7 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
     }
     mixed[f"model.diffusion_model.{layer}.weight"] = load_file(comfyui.models / FLOAT)[f"{layer}.weight"]
     result = comfyui.run(ltx_graph(save_ltx(comfyui, "ltx-mixed.safetensors", mixed)))
-    assert f"as they are not int8: {layer}" in result.warnings[0]
+    assert f"because they are not int8: {layer}" in result.warnings[0]
     assert relative_error(result.latent(), comfyui.run(ltx_graph(stock=True)).latent()) < 0.05
 
 
@@ -107,13 +108,13 @@ def test_int8_layers_that_our_kernels_would_misread_run_as_on_stock(comfyui, req
     name = save_ltx(comfyui, f"ltx-{request.node.callspec.id}.safetensors", tensors)
     result = comfyui.run(ltx_graph(name, attention="exact"))
     assert relative_error(result.latent(), comfyui.run(ltx_graph(name, stock=True)).latent()) < 1e-3
-    assert "linears took" not in " ".join(result.shown)
+    assert "layer calls" not in " ".join(result.shown)
 
 
 def test_mlps_run_in_chunks_of_rows(comfyui):
     result = comfyui.run(through(ltx_graph(INT8), "StandInChunkRows", rows=20))
     # 48 video rows are three chunks, so two more calls of two linears, in two blocks and two steps.
-    assert f"took {(28 + 2 * 2) * 2 * 2} calls" in result.texts["sampler"]
+    assert f"ran {(28 + 2 * 2) * 2 * 2} of" in result.texts["sampler"]
     assert relative_error(result.latent(), comfyui.run(ltx_graph(INT8)).latent()) < 1e-3
 
 
@@ -143,7 +144,7 @@ def test_a_missing_layer_is_named_and_an_fp8_file_gets_one_notice(comfyui):
     )
     notices = " ".join(comfyui.run(fp8).shown)
     assert "not int8" in notices
-    assert "int8 linears" not in notices
+    assert "layer calls" not in notices
 
 
 @needs_gpu
@@ -188,7 +189,7 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, p
         )
         result = comfyui.run(change(comfyui, job()))
         assert_within(2, result.latent(), peer, expected, most=0.4)
-        assert f"{precision} linears took {28 * 2 * 2} calls" in result.texts["sampler"]
+        assert f"{ALL_CALLS} {precision} layer calls" in result.texts["sampler"]
     assert torch.equal(comfyui.run(through(job(), "StandInOffload")).latent(), comfyui.run(job()).latent())
 
     name, expected = (
@@ -199,25 +200,26 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, p
     assert own.error is None
     in_float = 0.012 if torch.cuda.is_available() else 1e-4  # on a GPU ComfyUI runs a quantized file in bf16
     assert re.search(
-        f"int4(-a4)? linears took {28 * 2 * 2}" if "int4" in precision else "mxfp8 l", own.texts["sampler"]
+        f"{ALL_CALLS} int4(-a4)? layer calls" if "int4" in precision else "mxfp8 l",
+        own.texts["sampler"],
     )
     assert relative_error(own.latent(), expected.latent()) < {"mxfp8": 0.04, "int4": 0.02, "int4-a4": 0.12}[precision]
     assert relative_error(comfyui.run(ltx_graph(name, precision="exact")).latent(), expected.latent()) < in_float
     again = comfyui.run(ltx_graph(name, precision="int8"))
-    assert f"which is precision {precision}, to int8" in again.warnings[0]
+    assert f"which is precision {precision}. QuickDiT converts it to int8" in again.warnings[0]
     assert relative_error(again.latent(), expected.latent()) < 0.02
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="under dynamic VRAM, 0.30 fails on integer weights before it asks us")
 def test_saving_is_refused_in_a_format_that_comfyui_could_not_read_back(comfyui):
     save = node("ModelSave", model=["model", 0], filename_prefix="ltx")
-    assert "saving LTX" in comfyui.run({"model": ltx_graph(precision="int4")["model"], "save": save}).error
+    assert "saving this model" in comfyui.run({"model": ltx_graph(precision="int4")["model"], "save": save}).error
 
 
 def test_a_few_int4_layers_in_an_int8_file_are_read_on_any_comfyui(comfyui):
     weights = load_file(comfyui.models / FLOAT)
     few = {key: weights.pop(key) for key in list(weights) if ".0.ff." in key}
     name = save_ltx(comfyui, "ltx-few.safetensors", quantized_by_kitchen(weights) | quantized_by_kitchen(few, "int4"))
-    assert f"int8 linears took {28 * 2 * 2} calls" in comfyui.run(ltx_graph(name)).texts["sampler"]
+    assert f"{ALL_CALLS} int8 layer calls" in comfyui.run(ltx_graph(name)).texts["sampler"]
     exact, expected = (comfyui.run(job).latent() for job in (ltx_graph(name, precision="exact"), ltx_graph(stock=True)))
     assert relative_error(exact, expected) < 0.05

@@ -109,7 +109,7 @@ def test_a_dtype_that_cannot_be_matched_gets_one_notice(comfyui, dtype, attentio
     assert len(comfyui.run(cached("auto", dtype, attention=attention)).warnings) == notices
 
 
-@pytest.mark.parametrize("kind, message", [("raise", "a planted fault"), ("nan in prefill", "prefill gave NaN")])
+@pytest.mark.parametrize("kind, message", [("raise", "a planted fault"), ("nan in prefill", "prompt cache gave NaN")])
 def test_a_fault_in_prefill_leaves_nothing_in_it(comfyui, kind, message):
     assert message in comfyui.run(through(graph(), "StandInPatch", kind=kind)).error
     assert measured(comfyui)["cache"] == 0

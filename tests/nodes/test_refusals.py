@@ -50,10 +50,10 @@ ROUTES = {
     "model patches (attn1_patch)": lambda: small_jobs.patched("attn1_patch", steps=1),
     "block replacements (dit ('double_block', 0))": lambda: small_jobs.patched("double block", steps=1),
     "model patches": lambda: small_jobs.hooked("attn1_patch of one block", steps=1),
-    "a post_input patch that makes the sequence": lambda: small_jobs.hooked("drop a token", steps=1),
-    "position embeddings that are not one rotation": lambda: small_jobs.hooked("shear", steps=1),
+    "a post_input patch that changes the number": lambda: small_jobs.hooked("drop a token", steps=1),
+    "a patch that makes the position embeddings": lambda: small_jobs.hooked("shear", steps=1),
     "object patches": lambda: small_jobs.patched("object patch", steps=1),
-    "ControlNet conditioning": lambda: small_jobs.patched("control", steps=1),
+    "Apply ControlNet": lambda: small_jobs.patched("control", steps=1),
     "weight wrappers": lambda: small_jobs.patched("weight wrapper", steps=1),
 }
 

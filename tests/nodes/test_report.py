@@ -26,7 +26,7 @@ def breaking(comfyui):
 def test_it_has_the_machine_the_checks_the_file_and_what_the_job_really_used(comfyui, checkpoint):
     text = report_of(comfyui, through(graph(precision="int4", attention="exact"), "QuickDiTAttention"))
     assert all(fact in text for fact in ("driver: ", "torch: ", "expand_int4 passed", sha256(checkpoint.read_bytes())))
-    assert "Precision int4, attention exact. int4 was asked for by name" in text
+    assert "Precision int4, attention exact. You chose int4" in text
     assert "Qwen-Image-2.1: precision int4, attention 8bit" in text.split("Last job")[1]
     assert "Last job" in comfyui.run({"report": node("QuickDiTReport")}).texts["report"]
 
@@ -35,8 +35,8 @@ def test_it_has_the_machine_the_checks_the_file_and_what_the_job_really_used(com
 def test_another_job_replaces_the_last(comfyui):
     comfyui.run(graph())
     last_job = report_of(comfyui, ltx_graph()).split("Last job")[1]
-    assert "int8 linears took 112 calls" in last_job
-    assert "24 for short sequences" in last_job
+    assert "112 of 112 int8 layer calls" in last_job
+    assert "24 were below min_tokens" in last_job
     assert "Qwen" not in last_job
 
 
@@ -48,7 +48,7 @@ def test_a_failed_kernel_is_passed_over_under_auto_and_stops_a_job_that_names_it
     text = report_of(comfyui, graph(fresh_copy))
     assert "expected 64, found 0" in text
     assert "Qwen-Image-2.1: precision exact" in text
-    assert "cannot run int8: int8_gemm" in comfyui.run(graph(fresh_copy, precision="int8")).error
+    assert "cannot run int8: the kernel int8_gemm" in comfyui.run(graph(fresh_copy, precision="int8")).error
     breaking("attend")
     job = graph(fresh_copy, precision="int4")
     assert "goes on with exact attention" in comfyui.run(job).warnings[0]

@@ -201,10 +201,9 @@ def test_json_outputs(outputs):
     assert_kept("json", outputs)
 
 
-DROPPED = pytest.param("cuda-bindings", marks=pytest.mark.xfail(strict=True, reason="the first release listed it"))
-
-
-@pytest.mark.parametrize("package", ["quickdit", "triton", "triton-windows", DROPPED, "comfy-kitchen", "safetensors"])
+@pytest.mark.parametrize(
+    "package", ["quickdit", "triton", "triton-windows", "cuda-bindings", "comfy-kitchen", "safetensors"]
+)
 def test_doctors_json_has_the_version_of_a_package(package, outputs):
     """These keys are not in surface.json, since each is there only if its package is."""
     if not list(metadata.distributions(name=package)):

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from quickdit.engine.formats import PRECISIONS
 from quickdit.kernels import gpu
 from quickdit.kernels.gemm import Epilogue
+from quickdit.kernels.operations import DECLARED
 
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 TUNINGS = gpu.TUNINGS
@@ -38,7 +40,12 @@ def can_run(generation):
 
 
 def _path(precision, generation):
-    return pytest.param(precision, TUNINGS[generation], marks=can_run(generation))
+    """Triton's interpreter is slow, so without a GPU its kernels wait for --slow."""
+    is_slow = DEVICE.type == "cpu" and any(
+        isinstance(DECLARED[name].kernel_for(TUNINGS[generation]), str)
+        for name in PRECISIONS[precision].kernels(TUNINGS[generation])
+    )
+    return pytest.param(precision, TUNINGS[generation], marks=[can_run(generation), *[pytest.mark.slow] * is_slow])
 
 
 _GENERATIONS = {"int8": [89], "mxfp8": [90, 120], "int4": [86, 90], "int4-a4": [80, 86, 90]}

@@ -119,7 +119,7 @@ def quantize(ops, place, name):
 
 def quantize_mxfp8(ops, place):
     results = untouched(COUNT * 256, FP8).view(COUNT, 256), untouched(128 * 8, torch.uint8)
-    ops.quantize_mxfp8_(place(bf16(COUNT, 256)), None, 0.0, *results)
+    ops.quantize_mxfp8(place(bf16(COUNT, 256)), None, 0.0, *results)
     return results
 
 

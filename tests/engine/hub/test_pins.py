@@ -9,6 +9,7 @@ from quickdit.engine.files.model_files import find_files
 from quickdit.engine.hub import catalog, hashes
 from quickdit.engine.hub.pins import check_pin, parse_pin
 from quickdit.engine.qwen_image21.loading import open_denoiser
+from quickdit.kernels.common import disk_cache
 from quickdit.tests.support.fake_hub import sha256
 
 ABC = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"  # FIPS 180-2's example
@@ -48,7 +49,7 @@ def test_a_file_is_hashed_once_unless_asked_afresh(tmp_path):
     (link := tmp_path / "link").symlink_to(path)
     assert [hashed(path), hashed(path), hashed(link)] == [(ABC, True), (ABC, False), (ABC, False)]
     assert hashed(path, fresh=True) == (ABC, True)
-    hashes._record_of(path).write_text('[[3, "torn')
+    disk_cache._path("hashes", str(path)).write_text("torn")
     assert hashed(path) == (ABC, True)
 
 
@@ -72,9 +73,9 @@ def test_a_file_that_changes_while_it_is_hashed_or_before_it_is_read_is_refused(
 
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(tmp_path, monkeypatch, caplog):
     (path := tmp_path / "file").write_bytes(b"abc")
-    monkeypatch.setattr(hashes, "_record_of", lambda _: path / "below a file")
+    monkeypatch.setattr(disk_cache, "_path", lambda *_: path / "below a file")
     assert hashed(path) == (ABC, True)
-    assert "cannot remember the hash of file" in caplog.text
+    assert "cannot save its hashes" in caplog.text
 
 
 def test_catalog_names_keep_their_bytes():
