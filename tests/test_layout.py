@@ -52,7 +52,9 @@ def test_memory_and_files_know_no_model():
 
 
 def test_only_the_benchmarks_tests_import_it():
-    assert {path.split("/")[1] for path, tree in trees("tests") if "bench" in imported(tree)} == {"bench"}
+    """And those that hold the released flags of `scripts/compare.py`."""
+    folders = {path.split("/")[1] for path, tree in trees("tests") if "bench" in imported(tree)}
+    assert folders == {"bench", "released"}
 
 
 def test_only_its_own_folder_names_a_precision():

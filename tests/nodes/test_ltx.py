@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from quickdit.engine.formats import PRECISIONS
 from quickdit.engine.qwen_image21.benchmark.stock import as_kitchens
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.comfyui import ComfyUI
@@ -177,7 +178,7 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, p
     # Scales as bytes: under dynamic VRAM, 0.30 cannot open a file that has E8M0 tensors.
     stored |= {key: x.view(torch.uint8) for key, x in stored.items() if x.dtype == torch.float8_e8m0fnu}
     rounded = {
-        k: as_kitchens(x.float(), precision).dequantize()
+        k: as_kitchens(x.float(), PRECISIONS[precision]).dequantize()
         if k.replace("weight", "comfy_quant") in stored.keys() - {k}
         else x
         for k, x in weights.items()
