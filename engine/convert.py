@@ -87,6 +87,6 @@ def _tensors(
     reader = LayerReader(checkpoint, sources, {}, CPU)
     for layer in sources:
         if f"{layer}.comfy_quant" in entries:
-            yield from (*reader.quantized(precision, layer).written(layer), precision.marker())
+            yield from (*reader.quantized(precision.for_files(), layer).written(layer), precision.marker())
         else:
             yield reader.floats(layer, TYPES[entries[f"{layer}.weight"].type])

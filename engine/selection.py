@@ -6,19 +6,28 @@ from typing import NamedTuple
 
 import torch
 
-from ..kernels.gpu import Tuning, name_of
+from ..kernels.gpu import CPU, Tuning, name_of
 from ..kernels.operations import Operations, launch_problem, twins
 from ..kernels.selfcheck import Check, KernelFault, Use, attention_check, fault_of, rope_check
 from .formats import DEFAULT, PRECISIONS
 from .formats.precision import Precision
 
-PRECISION_CHOICES, ATTENTION_CHOICES = ("auto", *PRECISIONS), ("auto", "exact", "8bit")
+PRECISION_CHOICES, ATTENTION_CHOICES = ("auto", *PRECISIONS, "fastest"), ("auto", "exact", "8bit")
 COMPUTE_DTYPES = (torch.bfloat16, torch.float32)
 
 
 class Choices(NamedTuple):
     precision: str = "auto"
     attention: str = "auto"
+
+    @property
+    def names_precision(self) -> bool:
+        """If not, a kernel's failure leads to another precision, and not to an error."""
+        return self.precision in PRECISIONS
+
+    def on(self, device: torch.device) -> "Choices":
+        """Where the kernels cannot run, none is the fastest."""
+        return self._replace(precision="auto") if self.precision == "fastest" and launch_problem(device) else self
 
 
 class Selection(NamedTuple):
@@ -43,8 +52,11 @@ def parse_choices(precision: str, attention: str) -> Choices:
 
 def planned_selection(choices: Choices, own: Precision | None, tuning: Tuning, gpu: str = "this GPU") -> Selection:
     """If every kernel passes. `own` is the precision that the file holds, if any."""
-    if choices.precision != "auto":
+    if choices.names_precision:
         wanted, reason = PRECISIONS[choices.precision], f"You chose {choices.precision}."
+    elif choices.precision == "fastest":
+        wanted = next((x for x in PRECISIONS.values() if x.is_fastest_on(tuning) and tuning != CPU), DEFAULT)
+        reason = f"fastest is {wanted.NAME} on {gpu}."
     elif own:
         wanted, reason = own, f"The file is stored as {own.NAME}, so auto keeps that."
     else:
@@ -75,18 +87,19 @@ def checked_selection(
 
     has_rope: the model's norm and RoPE are ours too.
     """
+    choices = choices.on(device)
     precision, attention, reason, notices, _ = planned_selection(choices, own, ops.tuning, name_of(device))
 
     def fails(checks: Sequence[Check], choice: str, instead: str) -> bool:
         fault = next(filter(None, (fault_of(ops, device, check) for check in checks)), None)
-        if fault and choice != "auto":
+        if fault and choice not in ("auto", "fastest"):
             raise KernelFault(f"QuickDiT cannot run {choice}: {fault}. Choose auto to go on without that kernel.")
         if fault:
             notices.append(f"QuickDiT goes on with {instead}, because {fault}. Update your GPU driver.")
         return bool(fault)
 
     if problem := ops.missing_triton(precision.kernels(ops.tuning)):
-        if choices.precision == "auto":
+        if not choices.names_precision:
             notices.append(
                 f"QuickDiT runs {precision.NAME} as {DEFAULT.NAME}, which may take more memory, because {problem}"
             )
@@ -94,10 +107,11 @@ def checked_selection(
         else:
             notices.append(f"QuickDiT runs {precision.NAME} on slow PyTorch operations, because {problem}")
     torch_rope = has_rope and fails([rope_check(dtype)], choices.precision, "the PyTorch version of one kernel")
-    while precision.QUANTIZES and fails(
-        precision.checks(ops.tuning, dtype, uses), choices.precision, precision.FALLBACK.NAME
-    ):
-        precision = precision.FALLBACK
+    while precision.QUANTIZES:
+        instead = DEFAULT if choices.precision == "fastest" and precision is not DEFAULT else precision.FALLBACK
+        if not fails(precision.checks(ops.tuning, dtype, uses), choices.precision, instead.NAME):
+            break
+        precision = instead
     if attention == "8bit" and fails(attention_checks(dtype, has_rope), choices.attention, "exact attention"):
         attention = "exact"
     return Selection(precision, attention, reason, notices, torch_rope)

@@ -25,7 +25,8 @@ class Tuning:
     fast_fp8: bool = False  # as fast as INT8
     short_sums: bool = False  # for FP8 operands that are not a layer's, and may all have one sign. A quarter slower
     block_scaled_stages: int = 0  # of the MXFP8 GEMM's pipeline; none where the tensor cores apply no exponents
-    int4_stages: int = 0  # of the INT4 GEMM's pipeline; none where INT4 is only emulated
+    int4: bool = False  # in the tensor cores, and not only emulated
+    nvfp4: bool = False  # as a warp's instruction. B200 has another, which we have no kernel for
 
     @property
     def block_scaled(self) -> bool:
@@ -34,14 +35,14 @@ class Tuning:
 
 # By compute capability, as in sm_86. Consumer cards have 99 KB of shared memory.
 TUNINGS = {
-    80: Tuning(has_fp8=False, int4_stages=4),
-    86: Tuning(has_fp8=False, int4_stages=2),
-    89: Tuning(int4_stages=2),
+    80: Tuning(has_fp8=False, int4=True),
+    86: Tuning(has_fp8=False, int4=True),
+    89: Tuning(int4=True),
     90: Tuning(hopper=True, fast_fp8=True),
     100: Tuning(fast_fp8=True, block_scaled_stages=4),
-    120: Tuning(fast_fp8=True, block_scaled_stages=3),
+    120: Tuning(fast_fp8=True, block_scaled_stages=3, nvfp4=True),
 }
-CPU = replace(TUNINGS[90], int4_stages=1)  # the twins compute every precision as it is named
+CPU = replace(TUNINGS[90], int4=True, nvfp4=True)  # the twins compute every precision as it is named
 
 
 def tuning_for(generation: int) -> Tuning:

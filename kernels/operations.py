@@ -17,17 +17,20 @@ from .attention import kernel as attention_kernel
 from .attention import keys
 from .attention import twin as attention_twin
 from .attention.segments import KeySegment
-from .common import cuda_launcher
-from .common.nibbles import CODEBOOK_GROUP, INT4_GROUP
+from .common import cuda_launcher, e2m1
+from .common.four_bit import FourBitRows
+from .common.hadamard import GROUP
+from .common.nibbles import CODEBOOK_GROUP
 from .expand import twin as expand_twin
 from .fp8 import twin as fp8_twin
 from .fp8.exponents import BLOCK
-from .gemm import hopper, int4, warp
+from .gemm import four_bit, hopper, warp
 from .gemm import twin as gemm_twin
 from .probes import attention, operands, quantizers, rope
 from .probes.answers import Probe
-from .probes.gemm import of_expander, of_gemm
-from .probes.quantizers import of_quantizer
+from .probes.gemm import NVFP4_QUESTIONS, of_expander, of_gemm
+from .probes.quantizers import E2M1_VALUES, Asking, of_four_bit_quantizer, of_quantizer
+from .quantize import four_bit as four_bit_quantizer
 from .quantize import rotate
 from .quantize import twin as quantize_twin
 from .rope import kernel as rope_kernel
@@ -61,13 +64,13 @@ class Operations:
     rotate_quantize: Callable[..., tuple[Tensor, Tensor]] = _declare(
         quantize_twin.rotate_quantize,
         rotate.rotate_quantize,
-        of_quantizer(quantizers.rotate_quantize, rotates=True, two_orders=True),
+        of_quantizer(Asking(quantizers.rotate_quantize, rotates=True), two_orders=True),
     )
     int8_gemm: Callable[..., None] = _declare(
         gemm_twin.row_scaled_gemm, warp.row_scaled_gemm, of_gemm(operands.int8_gemm, BLOCK), on_hopper=hopper.int8_gemm
     )
     quantize_fp8: Callable[..., tuple[Tensor, Tensor]] = _declare(
-        fp8_twin.quantize_fp8, "fp8.kernel", of_quantizer(quantizers.quantize_fp8)
+        fp8_twin.quantize_fp8, "fp8.kernel", of_quantizer(Asking(quantizers.quantize_fp8))
     )
     fold_exponents: Callable[..., tuple[Tensor, Tensor]] = _declare(fp8_twin.fold_exponents, "fp8.kernel", None)
     fp8_gemm: Callable[..., None] = _declare(
@@ -77,7 +80,7 @@ class Operations:
         on_hopper="gemm.hopper_fp8",
     )
     quantize_mxfp8: Callable[..., None] = _declare(
-        fp8_twin.quantize_mxfp8, "fp8.kernel", of_quantizer(quantizers.quantize_mxfp8, grouped=True)
+        fp8_twin.quantize_mxfp8, "fp8.kernel", of_quantizer(Asking(quantizers.quantize_mxfp8, group=BLOCK))
     )
     block_scaled_gemm: Callable[..., None] = _declare(
         gemm_twin.block_scaled_gemm, "gemm.block_scaled", of_gemm(operands.block_scaled_gemm, BLOCK)
@@ -86,13 +89,23 @@ class Operations:
         expand_twin.expand_int4, "expand.kernel", of_expander(operands.expand_int4, CODEBOOK_GROUP)
     )
     expand_low_rank: Callable[..., Tensor] = _declare(
-        expand_twin.expand_low_rank, "expand.kernel", of_expander(operands.expand_low_rank, INT4_GROUP)
+        expand_twin.expand_low_rank, "expand.kernel", of_expander(operands.expand_low_rank, GROUP)
     )
-    quantize_int4: Callable[..., tuple[Tensor, Tensor, Tensor]] = _declare(
-        quantize_twin.quantize_int4, "quantize.int4", of_quantizer(quantizers.quantize_int4, rotates=True, grouped=True)
+    quantize_int4: Callable[..., FourBitRows] = _declare(
+        quantize_twin.quantize_int4,
+        four_bit_quantizer.quantize_int4,
+        of_four_bit_quantizer("quantize_int4", True, GROUP),
     )
     int4_gemm: Callable[..., None] = _declare(
-        gemm_twin.int4_gemm, int4.int4_gemm, of_gemm(operands.int4_gemm, INT4_GROUP)
+        gemm_twin.int4_gemm, four_bit.int4_gemm, of_gemm(operands.int4_gemm, GROUP)
+    )
+    quantize_nvfp4: Callable[..., FourBitRows] = _declare(
+        quantize_twin.quantize_nvfp4,
+        four_bit_quantizer.quantize_nvfp4,
+        of_four_bit_quantizer("quantize_nvfp4", False, e2m1.BLOCK, E2M1_VALUES),
+    )
+    nvfp4_gemm: Callable[..., None] = _declare(
+        gemm_twin.nvfp4_gemm, four_bit.nvfp4_gemm, of_gemm(operands.nvfp4_gemm, e2m1.BLOCK, questions=NVFP4_QUESTIONS)
     )
     norm_rope_: Callable[..., None] = _declare(
         rope_twin.norm_rope_, rope_kernel.norm_rope_, Probe(rope.answers), label="norm_rope"

@@ -70,7 +70,7 @@ def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) ->
 
 
 def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -> tuple[Any, Identity]:
-    problem = launch_problem(comfy.model_management.get_torch_device()) if choices.precision == "auto" else None
+    problem = None if choices.names_precision else launch_problem(comfy.model_management.get_torch_device())
     with open_model_file(files) as checkpoint:
         family = family_of(checkpoint) or QWEN_IMAGE_21  # whose reader says what is wrong with an unknown file
         on_our_engine = family is QWEN_IMAGE_21 or not _stock_can_read(files)
@@ -82,7 +82,7 @@ def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -
     if model is None:
         model = _open_pinned(opener, files, choices, identity.sha256)
         is_float = on_our_engine and not model.model.denoiser.selection.precision.QUANTIZES
-        if is_float and choices.precision == "auto" and _stock_can_read(files):  # stock would need less memory
+        if is_float and not choices.names_precision and _stock_can_read(files):  # stock would need less memory
             model = _hand_over(files, choices, identity.sha256, "they fail their self-check") or model
     return model, identity
 

@@ -4,6 +4,7 @@ import importlib.util
 import os
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,15 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nvfp4_instruction():
+    from quickdit.tests.support.emulated_nvfp4 import with_instruction
+
+    has_it = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 12
+    with nullcontext() if has_it else with_instruction():
+        yield
 
 
 @pytest.fixture(autouse=True)

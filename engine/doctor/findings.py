@@ -64,7 +64,7 @@ def _outcome(choices: Choices, ops: Operations, device: torch.device, dtype: tor
         return str(fault)
     kernels = selection.precision.kernels(ops.tuning) or ["PyTorch"]
     runs = f"runs as {selection.precision.NAME} ({', '.join(kernels)}), with {selection.attention} attention."
-    return " ".join([runs, *[selection.reason] * (choices.precision == "auto"), *selection.notices])
+    return " ".join([runs, *[selection.reason] * (not choices.names_precision), *selection.notices])
 
 
 def examine(device: torch.device, dtype: torch.dtype, uses: Sequence[Use], retry: bool = False) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...kernels.common.hadamard import GROUP
 from ..formats import QUANTIZED, STORED_FORMATS
 from ..formats.precision import Precision, Weight, row_chunks
-from ..formats.stored import FLOATS, FP8_TYPES, Options, rotation_group
+from ..formats.stored import FLOATS, FP8_TYPES, PACKED, Options, rotation_group
 from .model_files import ModelFiles
 from .tensor_file import Entry, TensorFile
 
@@ -46,12 +46,18 @@ class Checkpoint:
         """A quantized layer's `format` and its options; nothing for a float layer."""
         if layer in self._markers:
             return self._markers[layer]
-        stored_as = self.entries[f"{layer}.weight"].type
-        return (
-            {"format": "float8_e4m3fn" if stored_as == FP8_TYPES[0] else "float8_e5m2"}
-            if stored_as in FP8_TYPES
-            else {}
-        )
+        if (stored_as := self.entries[f"{layer}.weight"].type) in FP8_TYPES:
+            return {"format": "float8_e4m3fn" if stored_as == FP8_TYPES[0] else "float8_e5m2"}
+        return self.unmarked_layers.get(layer, {})
+
+    @cached_property
+    def unmarked_layers(self) -> dict[str, Options]:
+        """Packed layers whose format shows only in their tensors, with the marker that each lacks."""
+        formats = {stored.told_by: name for name, stored in STORED_FORMATS.items() if stored.told_by}
+        keys = (key.rpartition(".") for key in self.entries)
+        found = {layer: formats[part] for layer, _, part in keys if part in formats and layer not in self._markers}
+        weights = {layer: self.entries.get(f"{layer}.weight") for layer in found}
+        return {layer: {"format": found[layer]} for layer, x in weights.items() if x and x.type in PACKED}
 
     def own_precision(self, layer: str) -> Precision | None:
         """That which runs a checked layer as its file means. None for a float layer, or a format without a kernel."""

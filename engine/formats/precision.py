@@ -43,6 +43,10 @@ class Linear(Tensors, ABC):
         """Fills or updates `out`, as the epilogue says."""
 
 
+def marker_of(options: Options) -> Tensor:
+    return torch.tensor(list(json.dumps(options).encode().ljust(MARKER_BYTES)), dtype=torch.uint8)
+
+
 def row_chunks(shape: Sequence[int], device: torch.device) -> list[slice]:
     """The rows to widen to fp32 at a time: what fits a CPU's cache, or keeps a GPU busy."""
     rows = max(1, (1 << 19 if device.type == "cpu" else 1 << 23) // math.prod(shape[1:]))
@@ -86,6 +90,11 @@ class Weight(Tensors, ABC):
         return cls, None
 
     @staticmethod
+    def is_fastest_on(tuning: Tuning) -> bool:
+        """Whether `fastest` takes it, and not the default."""
+        return False
+
+    @staticmethod
     def is_meant_by(options: Options, type_of: Callable[[str], str | None]) -> bool:
         """Whether a layer in a format of `READS` should run in it. `type_of` gives the type of a part that it has."""
         return True
@@ -94,12 +103,17 @@ class Weight(Tensors, ABC):
     def read(cls: type[Same], parts: Parts, rows: slice, options: Options) -> Same:
         return cls.STORED[options["format"]].decode(parts, rows, options)
 
+    @classmethod
+    def for_files(cls) -> Precision:
+        """What `convert` quantizes to."""
+        return cls
+
     def written(self, layer: str) -> Iterable[Tensor]:
         return self
 
     @classmethod
     def marker(cls) -> Tensor:
-        return torch.tensor(list(json.dumps(cls.MARKER).encode().ljust(MARKER_BYTES)), dtype=torch.uint8)
+        return marker_of(cls.MARKER)
 
     @classmethod
     def checks(cls, tuning: Tuning, dtype: torch.dtype, uses: Iterable[Use]) -> list[Check]:

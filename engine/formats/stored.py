@@ -27,6 +27,7 @@ class StoredFormat(NamedTuple):
     parts: Callable[[int, int, Options], dict[str, Part]]  # of a layer [N, K]; ValueError if the options cannot be
     decode: Callable[[Parts, slice, Options], Any]  # some rows: a `Weight`, or fp32 maybe with padding columns
     bits: int = 8  # of `weight`, for each value
+    told_by: str | None = None  # a part that no other format has, for files without markers
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -37,6 +37,7 @@ def load(
     """Opens a Qwen-Image-2.1 safetensors file, or diffusers' folder of shards.
 
     precision: as on the loader node. "auto" is a quantized file's own format, and "int8" for a float file.
+        "fastest" takes 4 bits on an RTX card, which changes the picture.
     attention: "8bit" or "exact"; "auto" is "exact" under exact precision, and "8bit" otherwise.
     device: by default the current GPU, or the CPU without one.
     dtype: of activations and unquantized weights. By default bfloat16 on a GPU and float32 on the CPU.
@@ -66,7 +67,7 @@ def open_denoiser(
 
     with open_model_file(files) as checkpoint:
         config = read_config(checkpoint)
-        if choices.precision == "auto" or PRECISIONS[choices.precision].QUANTIZES:
+        if not choices.names_precision or PRECISIONS[choices.precision].QUANTIZES:
             check_quantizable(checkpoint, config)
         ops = ops or operations_for(device)
         selection = checked_selection(

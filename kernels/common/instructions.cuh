@@ -66,10 +66,6 @@ DEVICE void copy_16_async_if(bool wanted, u32 to, const void* from) {
                  ::"r"(to), "l"(from), "r"(int(wanted)) : "memory");
 }
 
-DEVICE void copy_4_async(u32 to, const void* from) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
-}
-
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until all but this thread's last PENDING commits have arrived.
@@ -91,6 +87,6 @@ DEVICE void load_matrices(u32 (&words)[4], u32 row) {
     }
 PRODUCT(mma_int8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
 PRODUCT(mma_uint8_int8, int, "+r", "m16n8k32.row.col.s32.u8.s8.s32")
-PRODUCT(mma_int4, int, "+r", "m16n8k64.row.col.s32.s4.s4.s32")
+PRODUCT(mma_int4, int, "+r", "m16n8k64.row.col.s32.s4.s4.s32")  // the lower column is a byte's low nibble
 PRODUCT(mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
 PRODUCT(mma_fp8, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")  // from sm_89 on

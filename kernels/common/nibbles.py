@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-INT4_GROUP = 64  # codes that share a scale in the INT4 GEMM: the depth of one tensor-core instruction
 CODEBOOK_GROUP = 16  # codes that share a step in stock's W4A8
 CODEBOOK_ROWS = 64  # consecutive rows that share a codebook in the kernels' layout
 
@@ -20,7 +19,6 @@ def unpack(packed: Tensor, bits: int = 4) -> Tensor:
     return torch.stack([packed >> shift & mask for shift in range(0, 8, bits)], 2).flatten(1)
 
 
-def unpack_scaled(packed: Tensor, scales: Tensor) -> Tensor:
-    """Two's complement codes times `scales` [N, K / 64] -> fp32 [N, K]."""
-    signed = (unpack(packed).view(torch.int8) ^ 8) - 8
-    return (signed.unflatten(1, (-1, INT4_GROUP)) * scales.float()[..., None]).flatten(1)
+def unpack_signed(packed: Tensor) -> Tensor:
+    """Two's complement codes -> int8 [N, K]."""
+    return (unpack(packed).view(torch.int8) ^ 8) - 8

@@ -41,11 +41,11 @@ def version() -> tuple[int, int]:
 
 
 def _target(generation: int) -> str:
-    """Code for sm_120 runs on sm_121 too, which an older NVRTC does not know."""
+    """Code for sm_120 runs on sm_121 too, which an older NVRTC does not know, if it is not built for sm_120a."""
     _call("nvrtcGetNumSupportedArchs", ctypes.byref(count := ctypes.c_int()))
     _call("nvrtcGetSupportedArchs", known := (ctypes.c_int * count.value)())
     nearest = max((n for n in known if n // 10 == generation // 10 and n <= generation), default=generation)
-    return "sm_90a" if nearest == 90 else f"sm_{nearest}"  # with the instructions that only Hopper has
+    return f"sm_{nearest}" + "a" * (nearest == generation in (90, 120, 121))  # with instructions that only it has
 
 
 def _strings(texts: Sequence[bytes]) -> ctypes.Array:
@@ -72,14 +72,18 @@ def _compile(name: str, text: bytes, headers: Mapping[bytes, bytes], options: Se
         _call("nvrtcDestroyProgram", ctypes.byref(program))
 
 
+def header_paths(source: Path) -> list[Path]:
+    """Of two with one name, the later counts."""
+    return sorted({*KERNELS.rglob("*.cuh"), *source.parent.glob("*.cuh")})
+
+
 def build(source: Path, definitions: Mapping[str, object], generation: int, kind: str = "CUBIN") -> bytes:
     """The machine code, or its "PTX". Any header of the kernels is found by its name alone."""
     options = [f"--gpu-architecture={_target(generation)}", "--std=c++17"]
     # Not as options, which would reach NVRTC's own header too.
     macros = "".join(f"#define {name} {value}\n" for name, value in definitions.items())
     text = f"{macros}#line 1\n".encode() + source.read_bytes()
-    paths = sorted({*KERNELS.rglob("*.cuh"), *source.parent.glob("*.cuh")})
-    headers = {path.name.encode(): path.read_bytes() for path in paths}
+    headers = {path.name.encode(): path.read_bytes() for path in header_paths(source)}
     key = text, headers, options, version()
     if cached := disk_cache.read("kernels", (key, kind)):
         return cached

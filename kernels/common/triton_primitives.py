@@ -3,20 +3,11 @@
 import triton
 import triton.language as tl
 
-from . import rounding
-
-SMALLEST_PEAK = tl.constexpr(rounding.SMALLEST_PEAK)
-
 
 @triton.jit
 def magnitude_bits(x: tl.tensor) -> tl.tensor:
     """|x| as int32. A maximum of these keeps a NaN, which a float maximum would drop and so hide."""
     return x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-
-
-@triton.jit
-def peak_of(x: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    return tl.max(magnitude_bits(x), axis).to(tl.float32, bitcast=True)
 
 
 @triton.jit

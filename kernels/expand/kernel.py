@@ -3,13 +3,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..common import triton_launcher
+from ..common import four_bit, triton_launcher
+from ..common.four_bit import Branch, split
 from ..common.hadamard import GROUP
-from ..common.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS, INT4_GROUP
+from ..common.nibbles import CODEBOOK_GROUP, CODEBOOK_ROWS
 from ..common.triton_primitives import rounded
 
 THREADS, ITERATIONS = tl.constexpr(128), tl.constexpr(4)
-TILE = tl.constexpr(INT4_GROUP)  # rows, columns and rank at a time
+TILE, RANK = tl.constexpr(64), tl.constexpr(four_bit.RANK)  # a tile's rows, columns and rank at a time
 
 
 @triton.jit
@@ -52,38 +53,38 @@ def expand_int4_kernel(
 
 @triton.jit
 def expand_low_rank_kernel(
-    packed_ptr: tl.tensor,
-    multiples_ptr: tl.tensor,
-    scale_ptr: tl.tensor,
-    up_ptr: tl.tensor,
+    codes_ptr: tl.tensor,
+    gain_ptr: tl.tensor,
     down_ptr: tl.tensor,
-    int8_scale_ptr: tl.tensor,
+    down_scale_ptr: tl.tensor,
     out_ptr: tl.tensor,
     K: tl.tensor,
-    rank: tl.tensor,
 ) -> None:
-    group, within = tl.program_id(0), tl.arange(0, TILE)
-    row = (tl.program_id(1).to(tl.int64) * TILE + within)[:, None]
-    pairs = tl.load(packed_ptr + row * (K // 2) + group * (TILE // 2) + tl.arange(0, TILE // 2)[None, :]).to(tl.int32)
-    codes = tl.interleave(pairs << 28 >> 28, pairs << 24 >> 28)
-    weight = (codes * tl.load(multiples_ptr + row * (K // TILE) + group)).to(tl.float32) * tl.load(scale_ptr + row)
-    column = (group * TILE + within)[None, :]
-    for first in range(0, rank, TILE):
-        up = tl.load(up_ptr + row * rank + first + within[None, :])
-        weight = tl.dot(up, tl.load(down_ptr + (first + within)[:, None] * K + column), weight)
-    weight = tl.clamp(weight * (1 / tl.load(int8_scale_ptr + row)), -127.0, 127.0)
+    first, within = tl.program_id(0) * TILE, tl.arange(0, TILE)
+    row, column = (tl.program_id(1).to(tl.int64) * TILE + within)[:, None], (first + within)[None, :]
+    codes_ptr += row * (RANK + K // 2)
+    branch = tl.zeros((TILE, TILE), tl.float32)
+    for rank in tl.static_range(0, RANK, TILE):
+        up, down = (
+            tl.load(codes_ptr + rank + within[None, :]),
+            tl.load(down_ptr + (rank + within)[:, None] * K + column),
+        )
+        branch = tl.dot(up.to(tl.float32).to(tl.bfloat16), down.to(tl.float32).to(tl.bfloat16), branch)
+    pairs = tl.load(codes_ptr + RANK + first // 2 + tl.arange(0, TILE // 2)[None, :]).to(tl.int32)
+    weight = tl.interleave(pairs << 28 >> 28, pairs >> 4).to(tl.float32) + branch * tl.load(down_scale_ptr)
+    weight = tl.clamp(weight * tl.load(gain_ptr + row), -127.0, 127.0)
     tl.store(out_ptr + row * K + column, rounded(weight).to(tl.int8))
 
 
-def _new_codes(packed: Tensor, *others: Tensor) -> Tensor:
-    rows, width = len(packed), 2 * packed.shape[1]
-    if rows % CODEBOOK_ROWS or width % GROUP or not all(x.is_contiguous() for x in (packed, *others)):
+def _new_codes(packed: torch.Size, *tensors: Tensor) -> Tensor:
+    rows, width = packed[0], 2 * packed[1]
+    if rows % CODEBOOK_ROWS or width % GROUP or not all(x.is_contiguous() for x in tensors):
         raise ValueError(f"a weight must be dense, in whole tiles of {CODEBOOK_ROWS} x {GROUP}, not {rows} x {width}")
-    return packed.new_empty(rows, width, dtype=torch.int8)
+    return tensors[0].new_empty(rows, width, dtype=torch.int8)
 
 
 def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:
-    out = _new_codes(packed, steps, codebooks)
+    out = _new_codes(packed.shape, packed, steps, codebooks)
     groups = out.numel() // CODEBOOK_GROUP
     if len(packed) % (len(codebooks) * CODEBOOK_ROWS):
         raise ValueError(
@@ -94,10 +95,8 @@ def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:
     return out
 
 
-def expand_low_rank(
-    packed: Tensor, multiples: Tensor, scale: Tensor, up: Tensor, down: Tensor, int8_scale: Tensor
-) -> Tensor:
-    out = _new_codes(*(operands := (packed, multiples, scale, up, down, int8_scale)))
-    tiles = out.shape[1] // INT4_GROUP, len(out) // INT4_GROUP
-    triton_launcher.launch(expand_low_rank_kernel, tiles, *operands, out, K=out.shape[1], rank=len(down))
+def expand_low_rank(codes: Tensor, gain: Tensor, branch: Branch) -> Tensor:
+    out = _new_codes(split(codes)[1].shape, codes, gain, *branch)
+    tiles = out.shape[1] // TILE.value, len(out) // TILE.value
+    triton_launcher.launch(expand_low_rank_kernel, tiles, codes.view(torch.int8), gain, *branch, out, K=out.shape[1])
     return out

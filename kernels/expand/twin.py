@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor
 
-from ..common.nibbles import CODEBOOK_GROUP, unpack, unpack_scaled
+from ..common.four_bit import Branch, split
+from ..common.nibbles import CODEBOOK_GROUP, unpack, unpack_signed
 
 
 def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:
@@ -14,9 +15,8 @@ def expand_int4(packed: Tensor, steps: Tensor, codebooks: Tensor) -> Tensor:
     return grid.clamp(-127, 127).round().to(torch.int8).flatten(1)
 
 
-def expand_low_rank(
-    packed: Tensor, multiples: Tensor, scale: Tensor, up: Tensor, down: Tensor, int8_scale: Tensor
-) -> Tensor:
-    """The weight that a `LowRankInt4` stands for, as int8 [N, K] under `int8_scale` [N]."""
-    weight = unpack_scaled(packed, multiples) * scale[:, None] + up.float() @ down.float()
-    return (weight * (1 / int8_scale[:, None])).clamp(-127, 127).round().to(torch.int8)
+def expand_low_rank(codes: Tensor, gain: Tensor, branch: Branch) -> Tensor:
+    """An INT4 weight's rows [N, RANK + K / 2] with their branch added, times `gain` [N], as int8 [N, K]."""
+    up, packed = split(codes)
+    weight = unpack_signed(packed) + up.float() @ branch.down.float() * branch.scale
+    return (weight * gain[:, None]).clamp(-127, 127).round().to(torch.int8)

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..common.nibbles import unpack_scaled
+from ..common import e2m1
+from ..common.four_bit import FourBitRows, split
+from ..common.hadamard import GROUP
+from ..common.nibbles import unpack_signed
 from ..fp8.exponents import BLOCK, unswizzle
 from ..fp8.twin import widen
 from . import SWIGLU_GROUP, Epilogue, Vector
@@ -51,26 +55,36 @@ def block_scaled_gemm(
     _finish(lambda n: F.linear(rows, widen(b[n], unswizzle(b_swizzled, n, blocks))), len(b), out, epilogue, vector)
 
 
-def int4_gemm(
-    a: Tensor,
-    a_scales: Tensor,
-    projected: Tensor,
-    b: Tensor,
-    b_multiples: Tensor,
-    b_scale: Tensor,
-    up: Tensor,
-    out: Tensor,
-    epilogue: Epilogue,
-    vector: Vector = None,
-) -> None:
-    """The same for packed INT4 operands, plus the bf16 branch `projected` [M, rank] @ `up` [N, rank].T.
+def values_of(a: FourBitRows) -> tuple[Tensor, Tensor]:
+    """What they stand for, in fp32: the branch's [M, RANK], and [M, K]."""
+    (projected, packed), scales = split(a.codes), a.scales()
+    if a.blocks is None:
+        values = unpack_signed(packed).unflatten(1, (-1, GROUP)) * scales[:, 1:, None]
+    else:
+        values = e2m1.decode(packed, unswizzle(a.blocks, slice(0, len(packed)), packed.shape[1] // 8)) * scales[:, 1:]
+    return projected * scales[:, :1], values.flatten(1)
 
-    a_scales: fp32 [M, K / 64]. b's scales are `b_multiples`, int8 [N, K / 64], of `b_scale` [N].
-    """
-    rows = unpack_scaled(a, a_scales)
+
+def int4_gemm(
+    a: FourBitRows, b: Tensor, b_scale: Tensor, out: Tensor, epilogue: Epilogue, vector: Vector = None
+) -> None:
+    """The same for 4-bit rows, whose branch b's rows [N, RANK + K / 2] start with too."""
+    rows, (up, packed) = torch.cat(values_of(a), 1), split(b)
 
     def product(n: slice) -> Tensor:
-        branch = F.linear(projected.float(), up[n].float())
-        return F.linear(rows, unpack_scaled(b[n], b_multiples[n])) * b_scale[n] + branch
+        return F.linear(rows, torch.cat([up[n], unpack_signed(packed[n])], 1).float()) * b_scale[n]
+
+    _finish(product, len(b), out, epilogue, vector)
+
+
+def nvfp4_gemm(
+    a: FourBitRows, b: Tensor, b_scale: Tensor, b_blocks: Tensor, out: Tensor, epilogue: Epilogue, vector: Vector = None
+) -> None:
+    """Likewise, with b's swizzled e4m3 scales."""
+    rows, (up, packed) = torch.cat(values_of(a), 1), split(b)
+
+    def product(n: slice) -> Tensor:
+        values = e2m1.decode(packed[n], unswizzle(b_blocks, n, packed.shape[1] // 8))
+        return F.linear(rows, torch.cat([up[n].float(), values], 1)) * b_scale[n]
 
     _finish(product, len(b), out, epilogue, vector)

@@ -8,14 +8,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.four_bit import RANK
 from ..gemm import SWIGLU_GROUP, Epilogue
 from ..gpu import LONG_SUM
 from .answers import Answer, Check, Operations, Probe, Use
 from .operands import Operand, Runner
 
-M, N, RAGGED_N, FULL_N, K, RANK = 130, 256, 384, 2048, 1024, 128
+M, N, RAGGED_N, FULL_N, K = 130, 256, 384, 2048, 1024
 BEFORE = 0.5  # what ADD_GATED finds in its output
-E2M1 = "it reads INT4 as E2M1"
+E2M1, INT4 = "it reads INT4 as E2M1", "it reads E2M1 as INT4"
+E8M0 = "it has a wrong scale type: it reads E4M3 as E8M0"
+WRONG_LAYOUT, WRONG_LANE = "it reads a wrong scale layout", "it takes its scales from a wrong lane"
 
 
 class Question(NamedTuple):
@@ -27,32 +30,61 @@ class Question(NamedTuple):
     expected: int
     misreadings: Mapping[str, tuple[int, ...]] = {}  # of both operands, or of one
     cause: str | None = None
-    scaled: bool = False
+    row_scales: bool = False  # that differ from row to row
+    block_scales: tuple[tuple[int, ...], ...] = ((1,), (1,))  # of a and of b, each repeated along a row
+    by_row: bool = False  # block scales differ from row to row instead, and multiply what is expected
 
 
-_RISING = tuple(1 + k // 256 for k in range(K))
+_RISING, _ONES = tuple(1 + k // 256 for k in range(K)), (1,) * K
+_SEVENS = Question("64 products of 7", (7,) * 64, (7,) * 64, 3136, {E2M1: (2304, 2688)})
 QUESTIONS = [
     Question("64 products of 1", (1,) * 64, (1,) * 64, 64, {E2M1: (16, 32)}),
-    Question("64 products of 7", (7,) * 64, (7,) * 64, 3136, {E2M1: (2304, 2688)}),
+    _SEVENS,
     Question("64 products of 3 and -2", (3,) * 64, (-2,) * 64, -384, {"it drops signs": (384, 2688, 48768)}),
     Question("32 times (1, 2) . (1, 4)", (1, 2) * 32, (1, 4) * 32, 288, {"it has swapped nibbles or columns": (192,)}),
     Question("256 squares each of 1 to 4", _RISING, _RISING, 7680, cause="it loses or repeats a stage of its pipeline"),
-    # In turn, the blocks are scaled by 1 * 1, 2 * 1, 1 * 2 and 2 * 4.
-    Question("1,024 scaled ones", (1,) * K, (1,) * K, 3328, cause="it reads a wrong scale layout", scaled=True),
+    Question("1,024 scaled ones", _ONES, _ONES, 3328, {}, WRONG_LAYOUT, True, ((1, 2, 1, 2), (1, 1, 2, 4))),
+]
+_BY_BLOCK, _PEAKS = tuple(1 + k // 16 for k in range(64)), ((448,), (448,))
+NVFP4_QUESTIONS = [
+    # Their byte is 0x7E, which as an exponent is one half.
+    Question(
+        "16 ones under scales of 448",
+        _ONES[:16],
+        _ONES[:16],
+        16 * 448**2,
+        {E8M0: (4,), INT4: (64 * 448**2,)},
+        block_scales=_PEAKS,
+    ),
+    Question("64 products of 6", (6,) * 64, (6,) * 64, 2304),
+    Question("64 ones under scales that differ by row", _ONES[:64], _ONES[:64], 64, {}, WRONG_LANE, by_row=True),
+    Question(
+        "16 each of 1 to 4, scaled by 1 to 8",
+        _BY_BLOCK,
+        _ONES[:64],
+        784,
+        {},
+        WRONG_LAYOUT,
+        False,
+        ((1, 2, 2, 4), (1, 1, 2, 2)),
+    ),
+    *(asked for asked in QUESTIONS if asked is not _SEVENS),
 ]
 
 
-def _alike(asked: Question, n: int, block: int) -> tuple[Operand, Operand]:
-    def operand(codes: tuple[int, ...], row_scale: Tensor, block_scales: tuple[int, ...]) -> Operand:
-        rows = len(row_scale)
-        blocks = torch.tensor(block_scales).repeat(rows, K // block // 4)
-        if not asked.scaled:
-            row_scale, blocks = torch.ones_like(row_scale), torch.ones_like(blocks)
-        padded = F.pad(torch.tensor(codes), (0, K - len(codes))).expand(rows, -1)
-        return Operand(padded, row_scale, blocks, torch.zeros(rows, RANK))
+def _alike(asked: Question, n: int, block: int) -> tuple[Operand, Operand, Tensor]:
+    """With what multiplies each result."""
+
+    def operand(codes: tuple[int, ...], row_scale: Tensor, along: tuple[int, ...], by_row: Tensor) -> Operand:
+        rows, padded = len(row_scale), F.pad(torch.tensor(codes), (0, K - len(codes)))
+        blocks = torch.tensor(along).repeat(rows, K // block // len(along)) * by_row[:, None]
+        return Operand(padded.expand(rows, -1), row_scale**asked.row_scales, blocks, torch.zeros(rows, RANK))
 
     a_row, b_row = torch.arange(M), torch.arange(n)
-    return operand(asked.a, 0.5 ** (a_row % 13), (1, 2, 1, 2)), operand(asked.b, 2 ** (b_row % 3), (1, 1, 2, 4))
+    a_by_row, b_by_row = (2 ** (x * asked.by_row) for x in (a_row % 3, b_row % 5 % 3))
+    a = operand(asked.a, 0.5 ** (a_row % 13), asked.block_scales[0], a_by_row)
+    b = operand(asked.b, 2.0 ** (b_row % 3), asked.block_scales[1], b_by_row)
+    return a, b, torch.outer(a.row_scale * a_by_row, b.row_scale * b_by_row).float()
 
 
 def _unlike(n: int, block: int) -> tuple[Operand, Operand]:
@@ -60,8 +92,9 @@ def _unlike(n: int, block: int) -> tuple[Operand, Operand]:
     a_row, b_row, group = torch.arange(M)[:, None], torch.arange(n)[:, None], torch.arange(K) // 64
     quarter, half = torch.arange(0, K, block) // 256, torch.arange(RANK) // 64
     a = 2 ** (a_row % 3) * ((group + a_row // 3) % 3 == 0), 0.5 ** (4 + a_row[:, 0] % 7), 2 ** ((quarter + a_row) % 3)
-    b = 1 + (group + b_row) % 5, 2 ** (b_row[:, 0] % 3), 2 ** ((quarter + b_row // 5) % 2)
-    return Operand(*a, 1 + (half + a_row) % 5), Operand(*b, (1 + (half + b_row) % 3) / 64, codebooks=2)
+    codes = torch.tensor([1, 2, 3, -1, 2])  # even doubled, every format has them
+    b = codes[(group + b_row) % 5], 2 ** (b_row[:, 0] % 3), 2 ** ((quarter + b_row // 5) % 2)
+    return Operand(*a, 1 + (half + a_row) % 5), Operand(*b, 1 + (half + b_row) % 3, codebooks=2)
 
 
 def _finished(y: Tensor, epilogue: Epilogue, vector: Tensor) -> Tensor:
@@ -71,7 +104,9 @@ def _finished(y: Tensor, epilogue: Epilogue, vector: Tensor) -> Tensor:
     return {Epilogue.STORE: y, Epilogue.ADD_GATED: BEFORE + vector * y, Epilogue.BIASED: y + vector}[epilogue]
 
 
-def _answers(run: Runner, block: int, ops: Operations, device: torch.device, check: Check) -> list[Answer]:
+def _answers(
+    run: Runner, block: int, questions: list[Question], ops: Operations, device: torch.device, check: Check
+) -> list[Answer]:
     n, epilogue, dtype = RAGGED_N if check.ragged else N, check.epilogue, check.dtype or torch.float32
     vector = (1 + torch.arange(n) % 5).float() / 4
     given = vector.to(device, dtype) if epilogue in (Epilogue.ADD_GATED, Epilogue.BIASED) else None
@@ -87,9 +122,8 @@ def _answers(run: Runner, block: int, ops: Operations, device: torch.device, che
         return out.cpu().float(), branch
 
     found = []
-    for asked in QUESTIONS:
-        a, b = _alike(asked, n, block)
-        scales = torch.outer(a.row_scale.float(), b.row_scale.float())
+    for asked in questions:
+        a, b, scales = _alike(asked, n, block)
         misreadings = {name: [result_of(y * scales) for y in sums] for name, sums in asked.misreadings.items()}
         found.append(Answer(asked.text, ask(a, b)[0], result_of(asked.expected * scales), misreadings, asked.cause))
     a, b = _unlike(n, block)
@@ -109,8 +143,8 @@ def _under_load(run: Runner, block: int, check: Check, rows: int, generator: tor
 
     def operand(count: int) -> Operand:
         """In numbers that every format holds, scaled so that a result is about 1."""
-        scales = 0.5 ** integers(5, 6, count), integers(1, 2, count, K // block)
-        made = Operand(integers(-7, 7, count, K), *scales, integers(-2, 2, count, RANK) / 8)
+        scales = 0.5 ** integers(4, 5, count), integers(1, 2, count, K // block)
+        made = Operand(integers(-3, 3, count, K), *scales, integers(-2, 2, count, RANK))
         return made.lengthened() if check.long else made
 
     a, b, swiglu = operand(rows), operand(n), check.epilogue is Epilogue.SWIGLU
@@ -124,14 +158,14 @@ def _under_load(run: Runner, block: int, check: Check, rows: int, generator: tor
     return product
 
 
-def of_gemm(run: Runner, block: int, has_long_sums: bool = False) -> Probe:
+def of_gemm(run: Runner, block: int, has_long_sums: bool = False, questions: list[Question] = QUESTIONS) -> Probe:
     """`block` codes share a scale."""
 
     def variant(check: Check, use: Use) -> Check:
         return check._replace(epilogue=use.epilogue, ragged=use.ragged, long=has_long_sums and use.width > LONG_SUM)
 
-    return Probe(partial(_answers, run, block), variant, partial(_under_load, run, block))
+    return Probe(partial(_answers, run, block, questions), variant, partial(_under_load, run, block))
 
 
 def of_expander(run: Runner, block: int) -> Probe:
-    return Probe(partial(_answers, run, block), lambda check, use: Check(check.kernel))
+    return Probe(partial(_answers, run, block, QUESTIONS), lambda check, use: Check(check.kernel))

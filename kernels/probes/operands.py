@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.four_bit import Branch, FourBitRows
 from ..common.nibbles import CODEBOOK_ROWS, pack
 from ..common.tensors import Tensors
 from ..fp8.exponents import BLOCK, swizzle
@@ -15,6 +16,8 @@ from ..gpu import LONG_SUM
 from .answers import Operations
 
 TWOS_COMPLEMENT = (*range(8), *range(-8, 0))
+E2M1_OF_INTEGER = (0b000, 0b010, 0b100, 0b101, 0b110, 0, 0b111)  # 5 has none
+E4M3_OF_INTEGER = {1: 0x38, 2: 0x40, 4: 0x48, 448: 0x7E}
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class Operand(Tensors):
     codes: Tensor  # [rows, K]
     row_scale: Tensor  # [rows]
     block_scales: Tensor  # [rows, K / the kernel's block]
-    branch: Tensor  # [rows, rank], for the kernels that have one
+    branch: Tensor  # [rows, RANK] in whole numbers under `row_scale`, for the kernels that have one
     codebooks: int = 1  # how many different ones
 
     def times_blocks(self) -> Tensor:
@@ -60,10 +63,42 @@ def block_scaled_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) 
     ops.block_scaled_gemm(a.codes.to(FP8), swizzle(a.exponents()), b.codes.to(FP8), swizzle(b.exponents()), *finish)
 
 
+def _four_bit_rows(x: Operand, packed: Tensor) -> Tensor:
+    return torch.cat([x.branch.to(torch.int8).view(torch.uint8), packed], 1)
+
+
+def _four_bit_input(a: Operand, packed: Tensor, scales: Tensor, blocks: Tensor | None = None) -> FourBitRows:
+    """The questions without a branch run the kernel without one."""
+    has_branch, device = bool(a.branch.any()), packed.device
+    rows = FourBitRows.empty(len(packed), a.codes.shape[1], blocks is not None, has_branch, device)
+    rows.set_scales(torch.cat([a.row_scale[:, None] * has_branch, scales], 1))
+    return replace(rows, codes=_four_bit_rows(a, packed), blocks=blocks)
+
+
+def _branch_of(a: Operand, b: Operand) -> Tensor:
+    return (a.branch * a.row_scale[:, None]).cpu() @ (b.branch * b.row_scale[:, None]).cpu().T
+
+
 def int4_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> Tensor:
-    weight = pack(b.codes), b.block_scales.to(torch.int8), b.row_scale, b.branch.bfloat16()
-    ops.int4_gemm(pack(a.codes), a.scales(), a.branch.bfloat16(), *weight, *finish)
-    return a.branch.cpu() @ b.branch.cpu().T
+    rows = _four_bit_input(a, pack(a.codes), a.scales())
+    ops.int4_gemm(rows, _four_bit_rows(b, pack(b.times_blocks())), b.row_scale, *finish)
+    return _branch_of(a, b)
+
+
+def _e2m1_bytes(x: Operand) -> tuple[Tensor, Tensor]:
+    """The codes and the swizzled scales, from the tables above and not by our quantizer."""
+    nibbles = x.codes.new_tensor(E2M1_OF_INTEGER, dtype=torch.uint8)[x.codes.abs().long()] | (x.codes < 0).byte() << 3
+    scales = nibbles.new_zeros(x.block_scales.shape)
+    for value, byte in E4M3_OF_INTEGER.items():
+        scales.masked_fill_(x.block_scales == value, byte)
+    return nibbles[:, 0::2] << 4 | nibbles[:, 1::2], swizzle(scales)
+
+
+def nvfp4_gemm(ops: Operations, a: Operand, b: Operand, *finish: object) -> Tensor:
+    (a_packed, a_blocks), (b_packed, b_blocks) = _e2m1_bytes(a), _e2m1_bytes(b)
+    rows = _four_bit_input(a, a_packed, a.row_scale[:, None], a_blocks)
+    ops.nvfp4_gemm(rows, _four_bit_rows(b, b_packed), b.row_scale, b_blocks, *finish)
+    return _branch_of(a, b)
 
 
 def _multiply_halved(a: Operand, weight: Tensor, out: Tensor) -> None:
@@ -81,7 +116,6 @@ def expand_int4(ops: Operations, a: Operand, b: Operand, out: Tensor, *_finish: 
 
 def expand_low_rank(ops: Operations, a: Operand, b: Operand, out: Tensor, *_finish: object) -> Tensor:
     rank, column = (torch.arange(x.shape[1], device=out.device) // 64 for x in (b.branch, b.codes))
-    down = 1.0 + (rank[:, None] + column) % 3
-    codes, halves = (pack(b.codes), b.block_scales.to(torch.int8)), torch.full_like(b.row_scale, 0.5)
-    _multiply_halved(a, ops.expand_low_rank(*codes, b.row_scale, b.branch.bfloat16(), down.bfloat16(), halves), out)
-    return a.values().cpu() @ down.cpu().float().T @ b.branch.cpu().T
+    branch = Branch((1 + (rank[:, None] + column) % 3).to(torch.int8), torch.full_like(b.row_scale[:1], 1 / 128))
+    _multiply_halved(a, ops.expand_low_rank(_four_bit_rows(b, pack(b.times_blocks())), 2 * b.row_scale, branch), out)
+    return a.values().cpu() @ branch.down.cpu().float().T @ (b.branch * b.row_scale[:, None]).cpu().T / 128

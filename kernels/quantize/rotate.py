@@ -14,22 +14,33 @@ SOURCE = Path(__file__).with_suffix(".cu")
 GROUPS_A_WARP, MOST_WARPS = 4, 16  # H100, a 1024² step: 3.2 ms, and 3.4 with 2 or 8 groups
 
 
-def rotation_kernel(dtype: torch.dtype, width: int, modulated: bool, file_order: bool) -> cuda_launcher.Kernel:
+def row_kernel(
+    source: Path, name: str, dtype: torch.dtype, width: int, modulated: bool, **more: object
+) -> cuda_launcher.Kernel:
+    """One that includes `row.cuh`. It has four reductions' floats of shared memory, and one for each group."""
     warps = min(-(-width // (GROUP * GROUPS_A_WARP)), MOST_WARPS)
-    definitions = {"IN": dtype, "WIDTH": width, "MODULATED": modulated, "FILE_ORDER": file_order}
-    return cuda_launcher.kernel(SOURCE, "rotate_quantize_kernel", 32 * warps, 3 * 4 * warps, **definitions)
+    shared_bytes = 4 * (4 * warps + width // GROUP)
+    return cuda_launcher.kernel(
+        source, name, 32 * warps, shared_bytes, IN=dtype, WIDTH=width, MODULATED=modulated, **more
+    )
+
+
+def rotation_kernel(dtype: torch.dtype, width: int, modulated: bool, file_order: bool) -> cuda_launcher.Kernel:
+    return row_kernel(SOURCE, "rotate_quantize_kernel", dtype, width, modulated, FILE_ORDER=file_order)
+
+
+def row_arguments(x: Tensor, modulation: Tensor | None, eps: float) -> tuple:
+    """The first of such a kernel's."""
+    if x.shape[1] % GROUP:
+        raise ValueError(f"x needs rows of a multiple of {GROUP}: got {tuple(x.shape)}")
+    x, modulation = aligned(x), None if modulation is None else aligned(modulation.view(x.shape[1]), x.dtype)
+    return x, c_longlong(x.stride(0)), modulation, float(eps), convrot_factor(x.device, torch.bfloat16)
 
 
 def rotate_quantize(
     x: Tensor, modulation: Tensor | None, eps: float, file_order: bool = False
 ) -> tuple[Tensor, Tensor]:
-    (rows, width), x = x.shape, aligned(x)
-    if width % GROUP:
-        raise ValueError(f"x needs rows of a multiple of {GROUP}: got {tuple(x.shape)}")
-    if modulation is not None:
-        modulation = aligned(modulation.view(width), x.dtype)
-    codes, scale = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(rows, dtype=torch.float32)
-    factor = convrot_factor(x.device, torch.bfloat16)
-    kernel = rotation_kernel(x.dtype, width, modulation is not None, file_order)
-    kernel.launch(x.device, rows, x, c_longlong(x.stride(0)), modulation, float(eps), factor, codes, scale)
+    codes, scale = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    kernel = rotation_kernel(x.dtype, x.shape[1], modulation is not None, file_order)
+    kernel.launch(x.device, len(x), *row_arguments(x, modulation, eps), codes, scale)
     return codes, scale

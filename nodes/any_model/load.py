@@ -98,7 +98,7 @@ def open_any_model(family: Family, files: ModelFiles, precision: str, attention:
         for notice in selection.notices:
             warn(notice)
         to_read = read_weights.layers_to_read(
-            checkpoint, shapes, own, selection.precision, by_name=choices.precision != "auto"
+            checkpoint, shapes, own, selection.precision, by_name=choices.on(device).precision != "auto"
         )
         kept = {checkpoint.own_precision(layer) for layer in shapes.keys() - to_read.keys()}
         tensors, metadata, ours = read_weights.comfyui_tensors(checkpoint, to_read, selection.precision)

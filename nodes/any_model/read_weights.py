@@ -15,7 +15,7 @@ from ...engine.files.checkpoint import Checkpoint
 from ...engine.files.layer_reader import LayerReader
 from ...engine.files.notices import format_notices
 from ...engine.formats import DEFAULT, STORED_FORMATS
-from ...engine.formats.precision import Precision, Weight
+from ...engine.formats.precision import Precision, Weight, marker_of
 from ...engine.single_layers import fits_kernels
 from ...kernels.gpu import running_on
 from ..common.messages import warn
@@ -89,6 +89,7 @@ def comfyui_tensors(
     if listed := metadata.get("_quantization_metadata"):
         layers = {layer.removeprefix(prefix): marker for layer, marker in json.loads(listed)["layers"].items()}
         metadata["_quantization_metadata"] = json.dumps({"layers": {k: layers[k] for k in layers if k not in shapes}})
+    tensors |= {f"{layer}.comfy_quant": marker_of(options) for layer, options in checkpoint.unmarked_layers.items()}
     for notice in format_notices(checkpoint, list(shapes), precision):
         warn(notice)
     for layer, weight in _read(checkpoint, shapes, precision) if shapes else ():

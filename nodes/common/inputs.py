@@ -10,6 +10,11 @@ from . import comfyui_loader
 def precision_input(with_comfyui: bool = False) -> io.Combo.Input:
     tooltip = f"auto keeps the format of a quantized file, and runs any other file as {DEFAULT.NAME}. "
     tooltip += " ".join(f"{name} {precision.TOOLTIP}" for name, precision in PRECISIONS.items())
+    tooltip += (
+        " fastest takes whichever is the fastest on this GPU, which is 4 bits on every RTX card. 4 bits change the "
+        "picture: published tests put the error of a step at 7.3% for nvfp4 and 1.05% for int8, and very small text "
+        "smears."
+    )
     options = list(PRECISION_CHOICES)
     if with_comfyui:
         options.append(comfyui_loader.PRECISION)

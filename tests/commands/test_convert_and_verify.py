@@ -70,7 +70,7 @@ def test_it_writes_what_comfy_kitchen_would_and_records_its_source(checkpoint, w
     assert torch.equal(velocity(converted), velocity(checkpoint))
 
 
-@pytest.mark.parametrize("precision, bound", [("int8", 0.01), ("mxfp8", 0.03)])  # 0.30 has no W4A8
+@pytest.mark.parametrize("precision, bound", [("int8", 0.01), ("mxfp8", 0.03), ("nvfp4", 0.09)])  # 0.30 has no W4A8
 def test_comfyuis_own_layers_decode_it_to_our_weights(
     checkpoint, weights, saved, tmp_path, elsewhere, precision, bound
 ):
@@ -84,7 +84,7 @@ def test_comfyuis_own_layers_decode_it_to_our_weights(
     assert relative_error(velocity(converted, "exact"), velocity(saved(original | decoded), "exact")) < 1e-5
 
 
-@pytest.mark.parametrize("precision", ["mxfp8", "int4"])
+@pytest.mark.parametrize("precision", ["mxfp8", "int4", "nvfp4"])
 def test_comfy_kitchen_decodes_the_other_formats_to_our_weights(checkpoint, weights, tmp_path, precision, caplog):
     path, again = tmp_path / "new.safetensors", tmp_path / "again.safetensors"
     assert main(["convert", str(checkpoint), str(path), "--precision", precision]) == 0
@@ -96,11 +96,14 @@ def test_comfy_kitchen_decodes_the_other_formats_to_our_weights(checkpoint, weig
     for key in (key.replace("comfy_quant", "weight") for key in file if key.endswith("comfy_quant")):
         if precision == "mxfp8":
             decoded = ck.dequantize_mxfp8(file[key], file[f"{key}_scale"].view(torch.float8_e8m0fnu), torch.float32)
+        elif precision == "nvfp4":
+            decoded = ck.dequantize_nvfp4(file[key], file[f"{key}_scale_2"], file[f"{key}_scale"], torch.float32)
         else:
             parts = (file[key + part] for part in ("", "_s_rel", "_s_channel", "_codebook"))
             decoded = ck.dequantize_w4a8_int8_weight(*parts, output_dtype=torch.float32)
-        torch.testing.assert_close(decoded, QUANTIZED[precision].quantize(original[key]).dequantize())
-    assert torch.equal(velocity(path), velocity(checkpoint, precision))
+        torch.testing.assert_close(decoded, QUANTIZED[precision].for_files().quantize(original[key]).dequantize())
+    # At load, nvfp4 gets a branch that no file holds.
+    assert torch.equal(velocity(path), velocity(checkpoint, precision)) == (precision != "nvfp4")
     assert main(["convert", str(path), str(again), "--precision", precision]) == 0
     assert torch.equal(velocity(again), velocity(path))
     assert not caplog.text
@@ -116,6 +119,13 @@ def test_halves_with_different_codebooks_run_as_they_are_and_are_converted_to_on
     assert main(["convert", str(source), str(path), "--precision", "int4"]) == 0
     assert "transformer_blocks.0.img_mlp.gate_up again, since its halves have different codebooks" in caplog.text
     assert relative_error(velocity(path), velocity(source, "exact")) < 0.06
+
+
+def test_nvfp4_halves_with_different_scales_are_converted_to_one(weights, saved, tmp_path, caplog):
+    source, path = saved(quantized_by_kitchen(weights, "nvfp4")), tmp_path / "new.safetensors"
+    assert main(["convert", str(source), str(path), "--precision", "nvfp4"]) == 0
+    assert "transformer_blocks.0.img_mlp.gate_up again, since its halves have different scales" in caplog.text
+    assert relative_error(velocity(path, "exact"), velocity(source, "exact")) < 0.06
 
 
 def test_the_bytes_do_not_depend_on_the_run_and_an_int8_source_is_kept(checkpoint, converted, sharded, tmp_path):

@@ -25,7 +25,7 @@ def test_a_sound_machine_passes_and_is_timed(capsys):
     assert report["ok"]
     assert report["machine"]["torch"] == torch.__version__
     assert {"int8_gemm", "expand_int4", "attention"} < {result["kernel"].split()[0] for result in report["kernels"]}
-    assert list(report["precisions"]) == ["auto", "exact", "int8", "mxfp8", "int4", "int4-a4"]
+    assert list(report["precisions"]) == ["auto", "exact", "int8", "mxfp8", "int4", "int4-a4", "nvfp4", "fastest"]
     assert {"torch", "int8", "int4", "int4-a4", "8bit"} <= {row["kernel"] for row in report["timings"]}
     timed = {(row["precision"], row["engine"]) for row in report["race"] if row["step_ms"]}
     assert timed >= {(name, engine) for name in ("exact", "int8", "int4", "int4-a4") for engine in (OURS, THEIRS)}

@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from quickdit.engine import selection
 from quickdit.engine.qwen_image21.loading import load_denoiser
 from quickdit.engine.qwen_image21.model import Model
 from quickdit.kernels import operations
@@ -33,7 +34,7 @@ def test_the_whole_model_errs_on_the_kernels_as_on_their_twins(checkpoint, preci
     expected = velocity_of(load_denoiser(checkpoint, "exact", device=DEVICE, dtype=torch.float32))
     denoiser = load_denoiser(checkpoint, precision, device=DEVICE, ops=twins(tuning))
     on_twins, denoiser.ops = relative_error(velocity_of(denoiser), expected), fused(tuning)
-    assert on_twins < {"int8": 0.04, "mxfp8": 0.1, "int4": 0.2, "int4-a4": 0.3}[precision]
+    assert on_twins < {"int8": 0.04, "mxfp8": 0.1, "int4": 0.2, "int4-a4": 0.3, "nvfp4": 0.3}[precision]
     assert relative_error(velocity_of(denoiser), expected) == pytest.approx(on_twins, rel=0.15)
 
 
@@ -44,6 +45,11 @@ def test_the_whole_model_errs_on_the_kernels_as_on_their_twins(checkpoint, preci
         *(("mxfp8", n, "mxfp8", None) for n in (90, 100, 103, 120, 121)),
         *(("int4-a4", n, "int4-a4", None) for n in (80, 86, 87, 89)),
         *(("int4-a4", n, "int4-a4", "computes in 8 bits") for n in (90, 100, 120)),
+        *(("nvfp4", n, "nvfp4", None) for n in (120, 121)),
+        *(("nvfp4", n, "int8", "runs nvfp4 as int8") for n in (86, 89, 90, 100, 130)),
+        *(("fastest", n, "int4-a4", None) for n in (80, 86, 89)),
+        *(("fastest", n, "int8", None) for n in (90, 100, 130)),
+        (" Fastest", 120, "nvfp4", None),
     ],
 )
 def test_a_generation_runs_what_it_has_and_says_so(checkpoint, caplog, precision, generation, runs_as, notice):
@@ -76,11 +82,13 @@ def test_a_file_of_mixed_formats_runs_as_int8_and_another_precision_by_name(weig
         ("int4-a4", ["int4_gemm", "expand_int4"], "int8"),
         ("int4", ["int8_gemm"], "exact"),
         ("mxfp8", ["fp8_gemm"], "int8"),
+        ("nvfp4", ["nvfp4_gemm"], "int8"),
+        ("nvfp4", ["quantize_nvfp4"], "int8"),
         ("int8", ["int8_gemm"], "exact"),
     ],
 )
 def test_under_auto_the_next_precision_takes_over_and_by_name_it_fails(weights, saved, caplog, stored, broken, runs_as):
-    path, generation = saved(quantized_by_kitchen(weights, stored)), 90 if stored == "mxfp8" else 86
+    path, generation = saved(quantized_by_kitchen(weights, stored)), {"mxfp8": 90, "nvfp4": 120}.get(stored, 86)
     denoiser = opened(path, generation=generation, broken=broken)
     assert runs_as == denoiser.selection.precision.NAME
     assert all(kernel in caplog.text for kernel in broken)
@@ -90,6 +98,20 @@ def test_under_auto_the_next_precision_takes_over_and_by_name_it_fails(weights, 
         KernelFault, match=f"cannot run {stored}: the kernel {broken[0]}.* failed its self-check on the cpu"
     ):
         opened(path, stored, generation=generation, broken=broken)
+
+
+@pytest.mark.parametrize("generation, broken", [(86, "int4_gemm"), (120, "nvfp4_gemm")])
+def test_under_fastest_int8_takes_over(checkpoint, caplog, generation, broken):
+    denoiser = opened(checkpoint, "fastest", generation=generation, broken=[broken])
+    assert [f"goes on with int8, because the kernel {broken}" in message for message in caplog.messages] == [True]
+    assert torch.equal(velocity_of(denoiser), velocity_of(opened(checkpoint, "int8")))
+
+
+def test_fastest_is_int8_on_the_cpu_and_auto_where_the_kernels_cannot_run(weights, saved, monkeypatch):
+    path = saved(quantized_by_kitchen(weights, "int4"))
+    assert load_denoiser(path, "fastest", device="cpu").selection.precision.NAME == "int8"
+    monkeypatch.setattr(selection, "launch_problem", lambda device: "they need an NVIDIA GPU")
+    assert opened(path, "fastest").selection.precision.NAME == "int4"
 
 
 def test_so_does_attention(checkpoint, caplog):

@@ -12,7 +12,9 @@ SHARED_KB = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 EVERYWHERE = {"rotate_quantize", "quantize_mxfp8", "expand_int4", "norm_rope", "key_statistics", "quantize_keys"}
 S4, S8, U8, FP8 = "m16n8k64.row.col.s32.s4.s4", "s32.s8.s8", "s32.u8.s8", "f32.e4m3.e4m3"
 ON_WARPS = {"warp_gemm": [S8], "attention": [S8, U8]}
-AMPERE = ON_WARPS | {"int4_gemm": [S4, "bf16.bf16"], "quantize_int4": []}
+NVFP4 = "m16n8k64.row.col.kind::mxf4nvf4.block_scale.scale_vec::4X.f32.e2m1.e2m1.f32.ue4m3"
+BRANCH = {"down_gemm": [S8], "quantize_four_bit": []}
+AMPERE = ON_WARPS | BRANCH | {"four_bit_gemm": [S4, S8]}
 # Each generation's other kernels, with the instructions that their variants have between them.
 KERNELS = {
     80: AMPERE,
@@ -29,7 +31,9 @@ KERNELS = {
     100: ON_WARPS
     | {"block_scaled_gemm": ["tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale"], "expand_low_rank": ["kind::f16"]},
     120: ON_WARPS
+    | BRANCH
     | {
+        "four_bit_gemm": [NVFP4, S8],
         "block_scaled_gemm": ["mma.sync.aligned.m16n8k32.row.col.kind::mxf8f6f4.block_scale"],
         "expand_low_rank": ["bf16.bf16"],
     },

@@ -70,4 +70,4 @@ def test_a_gpu_without_a_table_takes_its_familys(generation, table):
 
 def test_an_unknown_family_is_asked_for_nothing_special():
     tuning = gpu.tuning_for(130)
-    assert not (tuning.hopper or tuning.fast_fp8 or tuning.block_scaled or tuning.int4_stages)
+    assert not (tuning.hopper or tuning.fast_fp8 or tuning.block_scaled or tuning.int4 or tuning.nvfp4)

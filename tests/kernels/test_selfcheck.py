@@ -8,6 +8,7 @@ import torch
 from quickdit.engine.formats import QUANTIZED
 from quickdit.kernels import gpu, quantized_attention
 from quickdit.kernels.attention import grouped
+from quickdit.kernels.common.four_bit import RANK
 from quickdit.kernels.common.nibbles import unpack
 from quickdit.kernels.fp8.exponents import unswizzle
 from quickdit.kernels.gemm import Epilogue
@@ -15,11 +16,12 @@ from quickdit.kernels.operations import DECLARED, PROBES, fused, operations_for,
 from quickdit.kernels.rope import NormRope
 from quickdit.kernels.selfcheck import Check, KernelFault, Use, attention_check, fault_of, rope_check
 from quickdit.tests.support.devices import DEVICE, every_path, every_tuning, randn
+from quickdit.tests.support.emulated_nvfp4 import EMULATED, with_instruction
 
 SOUND = (
     operations_for(DEVICE)
     if DEVICE.type == "cpu"
-    else fused(replace(gpu.tuning_for(gpu.generation_of(DEVICE)), int4_stages=2))
+    else fused(replace(gpu.tuning_for(gpu.generation_of(DEVICE)), int4=True))
 )
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], device=DEVICE)
 
@@ -28,12 +30,32 @@ def fault_with(kernel, operation, planted, epilogue=Epilogue.STORE):
     sound = getattr(SOUND, operation)
     ops = replace(SOUND, **{operation: lambda *operands: planted(sound, *operands)})
     return fault_of(
-        ops, DEVICE, Check(kernel, torch.bfloat16, epilogue, {"attention": 128, "quantize_int4": 512}.get(kernel, 0))
+        ops,
+        DEVICE,
+        Check(
+            kernel,
+            torch.bfloat16,
+            epilogue,
+            {"attention": 128, "quantize_int4": 512, "quantize_nvfp4": 512}.get(kernel, 0),
+        ),
     )
 
 
 def swapped(packed):
     return packed << 4 | packed >> 4
+
+
+def codes_swapped(codes):
+    return torch.cat([codes[:, :RANK], swapped(codes[:, RANK:])], 1)
+
+
+def with_factors(rows, change):
+    rows.factors.copy_(change(rows.factors.clone()))
+    return rows
+
+
+def without_branch(codes):
+    return torch.cat([codes[:, :RANK] * 0, codes[:, RANK:]], 1)
 
 
 @every_path
@@ -54,9 +76,9 @@ def test_sound_attention_passes(tuning, dtype, head_dim, masked):
 
 
 def test_int4_read_as_e2m1_is_named_with_the_kernel_the_gpu_and_both_values():
-    def as_e2m1(_sound, a, a_scales, _projected, b, multiples, scale, _up, out, *_finish):
-        rows = E2M1[unpack(a).long()] * a_scales.repeat_interleave(64, 1)
-        out.copy_(rows @ (E2M1[unpack(b).long()] * multiples.repeat_interleave(64, 1)).T * scale)
+    def as_e2m1(_sound, a, b, scale, out, *_finish):
+        rows = E2M1[unpack(a.codes[:, RANK:]).long()] * a.scales()[:, 1:].repeat_interleave(256, 1)
+        out.copy_(rows @ E2M1[unpack(b[:, RANK:]).long()].T * scale)
 
     assert fault_with("int4_gemm", "int4_gemm", as_e2m1) == (
         f"the kernel int4_gemm (bfloat16, store) failed its self-check on {gpu.name_of(DEVICE)}: for 64 products of 1, "
@@ -70,15 +92,13 @@ def test_int4_read_as_e2m1_is_named_with_the_kernel_the_gpu_and_both_values():
         ("expand_int4", lambda sound, p, s, c: sound(p, s, E2M1.expand_as(c).contiguous()), "INT4 as E2M1"),
         ("expand_int4", lambda sound, p, *rest: sound(swapped(p), *rest), "288, found 192. So it has swapped nibbles"),
         ("expand_int4", lambda sound, p, s, c: sound(p, s.roll(1, 1), c), "wrong scale layout"),
-        ("expand_low_rank", lambda sound, p, *rest: sound(swapped(p), *rest), "swapped nibbles"),
-        (
-            "expand_low_rank",
-            lambda sound, p, m, s, up, *rest: sound(p, m, s, up * 0, *rest),
-            "drops the low-rank branch",
-        ),
-        ("int4_gemm", lambda sound, a, *rest: sound(swapped(a), *rest), "swapped nibbles"),
-        ("int4_gemm", lambda sound, a, s, *rest: sound(a, s.T.reshape(s.shape), *rest), "wrong scale layout"),
-        ("int4_gemm", lambda sound, a, s, *rest: sound(a, s * 16, *rest), "wrong scale: every result is 16 times"),
+        ("expand_low_rank", lambda sound, p, *rest: sound(codes_swapped(p), *rest), "swapped nibbles"),
+        ("expand_low_rank", lambda sound, p, *rest: sound(without_branch(p), *rest), "drops the low-rank branch"),
+        ("int4_gemm", lambda sound, a, b, *rest: sound(a, codes_swapped(b), *rest), "swapped nibbles"),
+        ("int4_gemm", lambda sound, a, *rest: sound(with_factors(a, lambda x: x.flip(1)), *rest), "wrong scale layout"),
+        ("int4_gemm", lambda sound, a, b, s, *rest: sound(a, b, s * 16, *rest), "every result is 16 times"),
+        ("int4_gemm", lambda sound, a, b, *rest: sound(a, without_branch(b), *rest), "drops the low-rank branch"),
+        ("nvfp4_gemm", lambda sound, a, b, *rest: sound(a, without_branch(b), *rest), "drops the low-rank branch"),
         ("int8_gemm", lambda sound, a, s, *rest: sound(a, s / 2, *rest), "wrong scale: every result is 0.5 times"),
         ("int8_gemm", lambda sound, a, s, *rest: sound(a, s.flip(0), *rest), "wrong scale layout"),
         ("int8_gemm", lambda sound, a, s, b, *rest: sound(a, s, b.abs(), *rest), "drops signs"),
@@ -87,8 +107,7 @@ def test_int4_read_as_e2m1_is_named_with_the_kernel_the_gpu_and_both_values():
         ("fp8_gemm", lambda sound, *operands: None, "leaves results unwritten"),
         ("fp8_gemm", lambda sound, *operands: 1 / 0, "could not run (ZeroDivisionError"),
         ("int8_gemm", lambda sound, a, *rest: sound(a[:1].repeat(len(a), 1), *rest), "data for another's"),
-        ("int4_gemm", lambda sound, a, s, *rest: sound(a, s[:, :4].repeat(1, 4), *rest), "data for another's"),
-        ("int4_gemm", lambda sound, a, s, p, *rest: sound(a, s, p.roll(1, 0), *rest), "data for another's"),
+        ("int4_gemm", lambda sound, a, b, *rest: sound(a, b.roll(1, 0), *rest), "data for another's"),
         ("expand_int4", lambda sound, p, s, c: sound(p, s, c[:1]), "data for another's"),
         (
             "block_scaled_gemm",
@@ -111,11 +130,39 @@ def test_a_fault_of_one_epilogue_is_caught(epilogue):
     assert f"(bfloat16, {epilogue.name.lower()}) failed" in fault_with("int8_gemm", "int8_gemm", planted, epilogue)
 
 
+@pytest.mark.parametrize("kernel", ["quantize_int4", "quantize_nvfp4"])
 @pytest.mark.parametrize(
-    "change", [lambda p, s, x: (swapped(p), s, x), lambda p, s, x: (p, s.roll(1, 1), x), lambda p, s, x: (p, s, -x)]
+    "change",
+    [
+        lambda rows: replace(rows, codes=codes_swapped(rows.codes)),
+        lambda rows: replace(rows, codes=without_branch(rows.codes)),
+        lambda rows: with_factors(rows, lambda x: x.roll(1, 1)),
+    ],
 )
-def test_a_fault_of_a_quantizer_is_caught(change):
-    assert "512 wide) failed" in fault_with("quantize_int4", "quantize_int4", lambda sound, *x: change(*sound(*x)))
+def test_a_fault_of_a_quantizer_is_caught(kernel, change):
+    assert "512 wide) failed" in fault_with(kernel, kernel, lambda sound, *x: change(sound(*x)))
+
+
+@pytest.mark.parametrize(
+    "right, wrong, named",
+    [
+        (
+            "half ? b1 : b0;",
+            "(half ? b1 : b0) << 4 & 0xF0F0F0F0 | (half ? b1 : b0) >> 4 & 0x0F0F0F0F;",
+            "swapped nibbles",
+        ),
+        ("4 * quad() + B_LANE", "4 * quad()", "from a wrong lane"),
+        ("4 * quad() + 1)", "4 * quad() + 2)", "from a wrong lane"),
+        ("byte << 20) * 0x1p120f", "byte << 23)", "wrong scale type"),
+        ("0xC8643210u", "0xECA86420u", "reads E2M1 as INT4"),
+        ("2 * half + lane_in_quad() / 2", "half + lane_in_quad() / 2 * 2", "wrong scale layout"),
+    ],
+)
+def test_an_nvfp4_instruction_that_differs_from_the_manual_is_named(tmp_path, right, wrong, named):
+    """The real kernel runs around it."""
+    (header := tmp_path / EMULATED.name).write_text(EMULATED.read_text().replace(right, wrong))
+    with with_instruction(header):
+        assert named in fault_of(replace(fused(gpu.TUNINGS[120])), DEVICE, Check("nvfp4_gemm", torch.bfloat16))
 
 
 def test_a_kernel_without_questions_gets_no_verdict():

@@ -162,16 +162,21 @@ def test_in_bf16_on_a_gpu_with_comfyuis_ways_of_offloading(comfyui, tmp_path, ar
             print(result.texts["sampler"], errors(result.latent(), expected), errors(peer, expected))
             assert_within(1.35, result.latent(), peer, expected)
             assert "on fused kernels" in result.texts["sampler"]
-        for precision, bound in {"mxfp8": 5, "int4": 9, "int4-a4": 14}.items():  # as their steps compare with INT8's
+        for precision, bound in {
+            "mxfp8": 5,
+            "int4": 9,
+            "int4-a4": 14,
+            "nvfp4": 14,
+        }.items():  # as their steps compare with INT8's
             result = other.run(with_lora(other, ltx_graph(precision=precision, **size)))
             print(result.texts["sampler"], errors(result.latent(), expected))
             assert_within(bound, result.latent(), peer, expected, most=0.5)
 
 
-@pytest.mark.parametrize("precision", ["mxfp8", pytest.param("int4", marks=pytest.mark.slow), "int4-a4"])
+@pytest.mark.parametrize("precision", ["mxfp8", pytest.param("int4", marks=pytest.mark.slow), "int4-a4", "nvfp4"])
 def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, precision):
     """Their error is held against that of comfy-kitchen's weights in stock's nearest format, decoded to float."""
-    if precision == "mxfp8" and not operations_for(DEVICE).tuning.fast_fp8:
+    if PRECISIONS[precision].runs_as(operations_for(DEVICE).tuning, False, "")[0].NAME == "int8":
         pytest.skip("this GPU runs it as int8")
     weights, job = load_file(comfyui.models / FLOAT), partial(ltx_graph, precision=precision)
     stored = quantized_by_kitchen(weights, precision)
@@ -201,14 +206,25 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, p
     assert own.error is None
     in_float = 0.012 if torch.cuda.is_available() else 1e-4  # on a GPU ComfyUI runs a quantized file in bf16
     assert re.search(
-        f"{ALL_CALLS} int4(-a4)? layer calls" if "int4" in precision else "mxfp8 l",
+        f"{ALL_CALLS} int4(-a4)? layer calls" if "int4" in precision else f"{ALL_CALLS} {precision} l",
         own.texts["sampler"],
     )
-    assert relative_error(own.latent(), expected.latent()) < {"mxfp8": 0.04, "int4": 0.02, "int4-a4": 0.12}[precision]
+    assert (
+        relative_error(own.latent(), expected.latent())
+        < {"mxfp8": 0.04, "int4": 0.02, "int4-a4": 0.12, "nvfp4": 0.1}[precision]
+    )
     assert relative_error(comfyui.run(ltx_graph(name, precision="exact")).latent(), expected.latent()) < in_float
     again = comfyui.run(ltx_graph(name, precision="int8"))
     assert f"which is precision {precision}. QuickDiT converts it to int8" in again.warnings[0]
     assert relative_error(again.latent(), expected.latent()) < 0.02
+
+
+def test_an_nvfp4_file_needs_no_markers_even_where_comfyui_runs_its_layers(comfyui):
+    marked = quantized_by_kitchen(load_file(comfyui.models / FLOAT), "nvfp4")
+    unmarked = {key: x for key, x in marked.items() if not key.endswith("comfy_quant")}
+    names = save_ltx(comfyui, "marked.safetensors", marked), save_ltx(comfyui, "unmarked.safetensors", unmarked)
+    for precision in ("auto", "exact"):
+        assert torch.equal(*(comfyui.run(ltx_graph(name, precision=precision)).latent() for name in names))
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="under dynamic VRAM, 0.30 fails on integer weights before it asks us")

@@ -18,7 +18,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from quickdit.engine.formats import QUANTIZED, BlockFp8, CodebookInt4, LowRankInt4, RotatedInt8
+from quickdit.engine.formats import QUANTIZED, BlockFp8, CodebookInt4, LowRankInt4, Nvfp4, RotatedInt8
 from quickdit.engine.formats.precision import Rows
 from quickdit.engine.qwen_image21.config import Config
 from quickdit.engine.selection import attention_checks
@@ -26,6 +26,7 @@ from quickdit.engine.single_layers import use_of
 from quickdit.kernels import gpu, operations
 from quickdit.kernels.attention.grouped import attend_in_groups
 from quickdit.kernels.common import nvrtc, triton_launcher
+from quickdit.kernels.common.four_bit import RANK
 from quickdit.kernels.gemm import Epilogue, hopper
 from quickdit.kernels.rope import NormRope
 from quickdit.kernels.selfcheck import Check, attention_check, fault_of, rope_check
@@ -43,17 +44,21 @@ def empty_weight(kind, n, k):
     def raw(columns):
         return empty(n, columns, dtype=torch.uint8)
 
+    def low_rank(finer_scales):
+        return raw(RANK + k // 2), scale, finer_scales, empty(RANK, k, dtype=torch.int8), scale[:1], True
+
     scale = empty(n, dtype=torch.float32)
     return {
         RotatedInt8: lambda: RotatedInt8(raw(k).view(torch.int8), scale),
         BlockFp8: lambda: BlockFp8(raw(k), raw(k // 32)),
         CodebookInt4: lambda: CodebookInt4(raw(k // 2), raw(k // 16), raw(64).view(torch.float32), scale),
-        LowRankInt4: lambda: LowRankInt4.of_rows(raw(k // 2), scale),
+        LowRankInt4: lambda: LowRankInt4(*low_rank(scale)),
+        Nvfp4: lambda: Nvfp4(*low_rank(raw(k // 16))),
     }[kind]()
 
 
 def formats_of(tuning):
-    return [kind for kind in QUANTIZED.values() if kind is not BlockFp8 or tuning.fast_fp8]
+    return [kind for kind in QUANTIZED.values() if kind.runs_as(tuning, False, "")[0] is kind]
 
 
 def launch_a_block(ops, rows):

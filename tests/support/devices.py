@@ -48,7 +48,7 @@ def _path(precision, generation):
     return pytest.param(precision, TUNINGS[generation], marks=[can_run(generation), *[pytest.mark.slow] * is_slow])
 
 
-_GENERATIONS = {"int8": [89], "mxfp8": [90, 120], "int4": [86, 90], "int4-a4": [80, 86, 90]}
+_GENERATIONS = {"int8": [89], "mxfp8": [90, 120], "int4": [86, 90], "int4-a4": [86, 90], "nvfp4": [120]}
 _PATHS = {f"{precision} sm_{n}": _path(precision, n) for precision, listed in _GENERATIONS.items() for n in listed}
 PATHS = {name: path.values for name, path in _PATHS.items()}
 every_path = pytest.mark.parametrize("precision, tuning", _PATHS.values(), ids=_PATHS)

@@ -1,6 +1,7 @@
 """Checks that a kernel fails if it counts in 32 bits. Most ask that far elements give the bits of near ones."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ import pytest
 import torch
 
 from quickdit.kernels.common import cuda_launcher
+from quickdit.kernels.common.four_bit import RANK, Branch, FourBitRows
+from quickdit.kernels.fp8.exponents import unswizzle
 from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.operations import twins
 from quickdit.kernels.rope import NormRope
@@ -101,10 +104,57 @@ def int8_gemm(ops, place, far):
     return product(ops.int8_gemm, a, b, place, far)
 
 
-def int4_gemm(ops, place, far):
-    a = integers(0, 256, 2, 128), randn(2, 4), bf16(2, 64)
-    b = integers(0, 256, 128, 128), integers(1, 127, 128, 4, dtype=torch.int8), randn(128), bf16(128, 64)
-    return product(ops.int4_gemm, a, b, place, far)
+def four_bit_gemm(ops, place, far, is_nvfp4=False):
+    """Of 2 rows by 128. Each 128 rows have their swizzled scales together, so those can be placed as rows too."""
+    a, b = integers(0, 256, 2, RANK + 128), [integers(0, 256, 128, RANK + 128), randn(128)]
+    a_blocks, b_blocks, factors = integers(48, 64, 128, 16), integers(48, 64, 128, 16), 1 + randn(2, 2).abs()
+    a, a_blocks = (place(x) if far == "a" else x for x in (a, a_blocks))
+    *b, b_blocks = (place(x) if far == "b" else x for x in (*b, b_blocks))
+    rows = FourBitRows.empty(len(a), 0, True, True, DEVICE)
+    rows.factors[:, -2:] = factors
+    rows, out = (
+        replace(rows, codes=a, blocks=a_blocks.flatten() if is_nvfp4 else None),
+        untouched(len(a) * len(b[0]), torch.bfloat16).view(len(a), -1),
+    )
+    out = place(out) if far == "out" else out
+    if is_nvfp4:
+        ops.nvfp4_gemm(rows, *b, b_blocks.flatten(), out, Epilogue.STORE)
+    else:
+        ops.int4_gemm(rows, *b, out, Epilogue.STORE)
+    return [out[-2:, -128:]]
+
+
+def far_factors(ops, place):
+    """Their groups are placed apart, as those of a huge number of rows would be."""
+    x, weight = bf16(2, 256 * (COUNT - 1)), (integers(0, 256, 128, RANK + 128 * (COUNT - 1)), randn(128))
+    empty = FourBitRows.empty
+
+    def with_far_factors(*sizes):
+        return replace(empty(*sizes), factors=place(randn(COUNT, 128))[:, :2])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(FourBitRows, "empty", with_far_factors)
+        rows = ops.quantize_int4(x, None, 0.0, branch_for(x))
+    ops.int4_gemm(rows, *weight, out := bf16(2, 128), Epilogue.STORE)
+    return [out]
+
+
+def branch_for(x):
+    return Branch(integers(-127, 127, RANK, x.shape[1], dtype=torch.int8), 1 + randn(1).abs())
+
+
+def four_bit_codes(ops, place, name, width):
+    """The rows overlap, so that only their codes are huge."""
+    x = place(bf16(width // 8 + 3, 8)).flatten().unfold(0, width, 8)
+    rows = getattr(ops, name)(x, None, 0.0, branch_for(x) if name == "quantize_int4" else None)
+    if rows.blocks is None:
+        return [rows.codes[-4:], rows.factors[:, -4:]]
+    return [rows.codes[-4:, RANK:], unswizzle(rows.blocks, slice(len(x) - 4, len(x)), width // 16)]
+
+
+def quantize_int4(ops, place):
+    rows = ops.quantize_int4(x := place(bf16(COUNT, 256)), None, 0.0, branch_for(x))
+    return [rows.codes, rows.factors]
 
 
 def mxfp8_gemm(ops, place, far):
@@ -113,8 +163,8 @@ def mxfp8_gemm(ops, place, far):
     return product(ops.block_scaled_gemm, a, b, place, far)
 
 
-def quantize(ops, place, name):
-    return getattr(ops, name)(place(bf16(COUNT, 256)), None, 0.0)
+def quantize_fp8(ops, place):
+    return ops.quantize_fp8(place(bf16(COUNT, 256)), None, 0.0)
 
 
 def quantize_mxfp8(ops, place):
@@ -134,8 +184,8 @@ def expand_int4(ops, place):
 
 
 def expand_low_rank(ops, place):
-    weight = integers(0, 256, 128, 512), integers(1, 8, 128, 16, dtype=torch.int8), randn(128), bf16(128, 64)
-    return [ops.expand_low_rank(*map(place, weight), bf16(64, 1024), place(randn(128)))[-128:]]
+    codes, gain = place(integers(0, 256, 128, RANK + 512)), place(randn(128) / 1000)
+    return [ops.expand_low_rank(codes, gain, branch_for(bf16(1, 1024)))[-128:]]
 
 
 def attention_is_its_twin(ops):
@@ -181,8 +231,15 @@ CASES = {
     "attention's twin": Case(attention_is_its_twin),
     "workspace": far_is_near(a_huge_workspace, None),  # this and the next place their own tensors
     "mask": far_is_near(a_huge_mask, None, 86, fits_a_gpu=False),
-    "quantize_fp8": far_is_near(quantize, apart(STRIDE), 90, name="quantize_fp8"),
-    "quantize_int4": far_is_near(quantize, apart(STRIDE), 86, name="quantize_int4"),
+    "quantize_fp8": far_is_near(quantize_fp8, apart(STRIDE), 90),
+    "quantize_int4": far_is_near(quantize_int4, apart(STRIDE), 86),
+    "int4 codes": far_is_near(
+        four_bit_codes, past(2**26), 86, fits_a_gpu=False, name="quantize_int4", width=256
+    ),  # 2^32 words
+    "int4 factors": far_is_near(far_factors, apart(STRIDE), 86),
+    "nvfp4 codes": far_is_near(
+        four_bit_codes, past(2**26), 120, fits_a_gpu=False, name="quantize_nvfp4", width=1024
+    ),  # 2^32 scales
     "quantize_mxfp8": far_is_near(quantize_mxfp8, apart(STRIDE), 120),
     "fold_exponents": far_is_near(fold_exponents, past(2**20), 90),  # 2^32 codes
     "expand_int4": far_is_near(expand_int4, past(2**25), 86),  # 2^31 words
@@ -190,10 +247,10 @@ CASES = {
     "int8 a": far_is_near(int8_gemm, past(2**24), far="a"),  # 2^32 bytes, as for the others' a and b
     "int8 b": far_is_near(int8_gemm, past(2**24), far="b"),
     "int8 out": far_is_near(int8_gemm, apart(2**35 + 2**16), 86, fits_a_gpu=False, far="out"),  # 2^32 eights
-    "int4 a": far_is_near(int4_gemm, past(2**25), 86, far="a"),
-    "int4 b": far_is_near(int4_gemm, past(2**25), 86, far="b"),
-    "int4 out": far_is_near(int4_gemm, apart(2**33 + 2**16), 86, far="out"),  # 2^32 pairs
-    "int4 scales": far_is_near(int4_gemm, past(2**30), 86, fits_a_gpu=False, far="a"),
+    "int4 a": far_is_near(four_bit_gemm, past(2**24), 86, far="a"),
+    "int4 b": far_is_near(four_bit_gemm, past(2**24), 86, far="b"),
+    "int4 out": far_is_near(four_bit_gemm, apart(2**35 + 2**16), 86, fits_a_gpu=False, far="out"),
+    "nvfp4 scales": far_is_near(four_bit_gemm, past(2**28), 120, fits_a_gpu=False, far="b", is_nvfp4=True),
     "mxfp8 a": far_is_near(mxfp8_gemm, past(2**24), 120, far="a"),
     "mxfp8 b": far_is_near(mxfp8_gemm, past(2**24), 120, far="b"),
     "mxfp8 a's exponents": far_is_near(mxfp8_gemm, past(2**29), 120, fits_a_gpu=False, far="a"),

@@ -23,7 +23,7 @@ from ..outer_layers import LAYER_OF_FIELD, OuterLayers
 
 Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
 # The layouts whose input ComfyUI quantizes itself, on Blackwell. On other GPUs it widens the weight instead.
-QUANTIZED_INPUTS = ("TensorCoreMXFP8Layout",)
+QUANTIZED_INPUTS = ("TensorCoreMXFP8Layout", "TensorCoreNVFP4Layout")
 
 
 def as_kitchens(weight: Tensor, precision: Precision) -> Any:

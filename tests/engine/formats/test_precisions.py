@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from quickdit.engine.files.layer_reader import seeded
 from quickdit.engine.formats import QUANTIZED
 from quickdit.engine.formats.precision import Rows
-from quickdit.kernels.common.nibbles import pack, unpack, unpack_scaled
+from quickdit.kernels.common.nibbles import pack, unpack, unpack_signed
 from quickdit.kernels.gemm import Epilogue
 from quickdit.kernels.gpu import CPU, TUNINGS
 from quickdit.kernels.operations import fused, twins
@@ -17,8 +17,6 @@ from quickdit.kernels.selfcheck import Use, attention_check, fault_of
 from quickdit.tests.support.devices import (
     DEVICE,
     PATHS,
-    assert_same_codes,
-    every_dtype,
     every_epilogue,
     every_path,
     randn,
@@ -27,7 +25,7 @@ from quickdit.tests.support.measures import relative_error
 
 every_format = pytest.mark.parametrize("precision", QUANTIZED)
 # Rounding errs by a step / sqrt(12). A step is 3.5 deviations / 127, 2^-3.5 of a value, or 2.5 deviations / 7.5.
-ERRORS = {"int8": 0.009, "mxfp8": 0.028, "int4": 0.075, "int4-a4": 0.1}
+ERRORS = {"int8": 0.009, "mxfp8": 0.028, "int4": 0.075, "int4-a4": 0.11, "nvfp4": 0.085}
 
 
 def layer_on(ops, precision, epilogue, m, n, k, dtype):
@@ -81,9 +79,11 @@ def test_an_edit_of_any_size_survives_and_a_small_one_adds_little_noise(precisio
     assert (moved - change).std() < min(1.6 * ERRORS[precision], 0.004 + (3.5 * ERRORS[precision] * size) ** 0.5)
 
 
-def test_the_branch_takes_a_weights_largest_directions():
+@pytest.mark.parametrize("precision, bound", [("int4-a4", 0.02), ("nvfp4", 0.002)])
+def test_the_branch_takes_a_weights_largest_directions(precision, bound):
+    """What is left is the branch's own rounding to INT8, which INT4's one step a row is too coarse to make up."""
     weight = randn(256, 16) @ randn(16, 512) + randn(256, 512) / 100
-    assert relative_error(QUANTIZED["int4-a4"].quantize(weight).dequantize(), weight) < 0.001
+    assert relative_error(QUANTIZED[precision].quantize(weight).dequantize(), weight) < bound
 
 
 @every_format
@@ -108,14 +108,14 @@ def test_torchs_defaults_change_no_weight_and_fail_no_check(precision, dtype):
 def test_the_even_column_is_the_low_nibble():
     packed = pack(torch.tensor([[1, -2] * 32]))
     assert (packed[0, 0], unpack(packed)[0, :2].tolist()) == (0xE1, [1, 14])
-    assert unpack_scaled(packed, torch.tensor([[3]]))[0, :2].tolist() == [3, -6]
+    assert unpack_signed(packed)[0, :2].tolist() == [1, -2]
 
 
 @pytest.mark.parametrize("precision, tuning", PATHS.values(), ids=PATHS)
 @every_epilogue
 def test_twins_err_only_by_rounding_the_activations(precision, tuning, epilogue):
     found, expected = layer_on(twins(tuning), precision, epilogue, 67, 2304, 512, torch.float32)
-    activations = precision if precision == "mxfp8" or (precision == "int4-a4" and tuning.int4_stages) else "int8"
+    activations = "int8" if "int8_gemm" in QUANTIZED[precision].kernels(tuning) else precision
     assert relative_error(found, expected) < 2.4 * ERRORS[activations]
 
 
@@ -128,16 +128,6 @@ def test_kernels_equal_twins_and_write_nothing_else(precision, tuning, epilogue)
         assert relative_error(found, expected) < 0.02  # another order of summing tips a few roundings
         assert torch.equal(found[[0, -1]], expected[[0, -1]])
         assert torch.equal(found[:, [15, -16]], expected[:, [15, -16]])
-
-
-@every_dtype
-@pytest.mark.parametrize("width", [256, 768, 12288])
-def test_int4_activations_equal_their_twins(width, dtype):
-    x, modulation = randn(5, width, dtype=dtype), randn(width, dtype=dtype) / 3
-    x[3], x[4, 7] = 0, torch.nan
-    found, expected = (ops(TUNINGS[86]).quantize_int4(x, modulation, 1e-6) for ops in (fused, twins))
-    assert_same_codes(*(unpack_scaled(packed, torch.ones_like(scales))[:4] for packed, scales, _ in (found, expected)))
-    torch.testing.assert_close(found[1:], expected[1:], rtol=0.02, atol=0.02, equal_nan=True)
 
 
 def test_expanding_gives_its_twins_bits_for_every_step():

@@ -15,6 +15,7 @@ from quickdit.engine.formats import PRECISIONS
 from quickdit.tests.support.devices import DEVICE
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import velocity
+from quickdit.tests.support.random_weights import quantized_by_kitchen
 
 INT8, FP8, GROUPED = "TensorWiseINT8Layout", "TensorCoreFP8Layout", "AsymW4A8Int8Layout"
 ROTATED = {"per_channel": True, "convrot": True}
@@ -42,7 +43,7 @@ CASES = {
 }
 # The precision that runs a file as it is, and a bound on what its activations' rounding costs.
 OWN = {"int8 convrot": ("int8", 0.04), "mxfp8": ("mxfp8", 0.08), "w4a8": ("int4", 0.04), "w4a4": ("int4-a4", 0.25)}
-OWN["w4a8 in 32s"] = OWN["w4a8"]
+OWN |= {"w4a8 in 32s": OWN["w4a8"], "nvfp4": ("nvfp4", 0.25)}
 
 
 def written_by_kitchen(case, layer, weight):
@@ -113,6 +114,17 @@ def test_a_whole_model_runs_in_its_own_precision_or_says_that_it_is_decoded(case
     assert all("has no kernel for" in message for message in caplog.messages)
 
 
+def test_an_nvfp4_file_needs_no_markers_and_one_with_input_scales_is_converted(weights, saved, caplog):
+    marked = quantized_by_kitchen(weights, "nvfp4")
+    expected, unmarked = velocity(saved(marked)), {key: x for key, x in marked.items() if "comfy_quant" not in key}
+    assert torch.equal(velocity(saved(unmarked)), expected)
+    assert not caplog.text
+    path = saved(unmarked | {"transformer_blocks.0.attn.to_v.pre_quant_scale": torch.full((256,), 4.0)})
+    exact = velocity(path, "exact")
+    assert relative_error(velocity(path, "nvfp4"), exact) < relative_error(expected, exact) / 2
+    assert "converts it to nvfp4" in caplog.text
+
+
 def test_old_fp8_files_with_and_without_scales(weights, saved, caplog):
     cast = {key: weight.to(torch.float8_e4m3fn) for key, weight in weights.items()}
     expected = velocity(saved({key: weight.float() for key, weight in cast.items()}), "exact")
@@ -144,6 +156,8 @@ def test_a_nan_in_a_scale_is_refused(case, weights, saved):
         ("mxfp8", {"weight": [0xFF]}),
         ("mxfp8", {"weight": [0x7F]}),
         ("mxfp8", {"weight": [0xFE], "weight_scale": [250]}),  # -448 * 2^123 overflows
+        ("nvfp4", {"weight_scale": [0x7F]}),
+        ("nvfp4", {"weight_scale_2": [0xFF] * 4}),
         ("w4a8", {"weight_codebook": [0xFF] * 4}),
         ("w4a8", {"weight_s_channel": [0xFF] * 4}),
     ],

@@ -102,7 +102,10 @@ def test_a_wrong_tensor_is_named_with_its_file(weights, saved, quantized, key, v
 @pytest.mark.parametrize(
     "option, message",
     [
-        ({"precision": "fp8"}, "precision must be one of auto, exact, int8, mxfp8, int4, int4-a4, not 'fp8'"),
+        (
+            {"precision": "fp8"},
+            "precision must be one of auto, exact, int8, mxfp8, int4, int4-a4, nvfp4, fastest, not 'fp8'",
+        ),
         ({"attention": "sage"}, "attention must be one of auto, exact, 8bit, not 'sage'"),
         ({"dtype": torch.float16}, "activations overflow float16"),
         ({"device": "cuda:99"}, "device is 'cuda:99', but torch sees"),

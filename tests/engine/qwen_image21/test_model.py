@@ -76,7 +76,9 @@ def test_no_text_and_one_reference_for_a_whole_batch(denoiser):
     assert torch.equal(model.step(shared, latent, sigma), model.step(repeated, latent, sigma))
 
 
-@pytest.mark.parametrize("precision, bound", [("int8", 0.05), ("mxfp8", 0.15), ("int4", 0.3), ("int4-a4", 0.45)])
+@pytest.mark.parametrize(
+    "precision, bound", [("int8", 0.05), ("mxfp8", 0.15), ("int4", 0.3), ("int4-a4", 0.45), ("nvfp4", 0.4)]
+)
 def test_activations_beyond_fp16_stay_finite_and_right(weights, saved, precision, bound):
     for key in weights:
         if key.endswith(("img_in.weight", "to_v.weight", "proj.weight")):

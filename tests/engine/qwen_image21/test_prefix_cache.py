@@ -111,7 +111,7 @@ def test_prompts_that_change_on_every_step_do_not_pile_up(denoiser):
     assert cache.nbytes == MOST_ENTRIES * cache.find(a, EIGHT_BIT).nbytes
 
 
-@pytest.mark.parametrize("seed, precision", list(enumerate(["int8", "exact", "mxfp8", "int4", "int4-a4"])))
+@pytest.mark.parametrize("seed, precision", list(enumerate(["int8", "exact", "mxfp8", "int4", "int4-a4", "nvfp4"])))
 def test_any_sequence_of_prompts_loras_evictions_and_interrupts_gives_a_fresh_models_bits(checkpoint, seed, precision):
     def opened():
         return load_denoiser(checkpoint, precision, device=DEVICE)

@@ -37,7 +37,7 @@ class OnCpu:
     def __init__(self, kernel, edit=str):
         """`edit` changes the text of the kernel's source and headers."""
         macros = cuda_launcher.macros_of(kernel) | {"SHARED_BYTES": kernel.shared_bytes}
-        files = {path.name: edit(path.read_text()) for path in [*nvrtc.KERNELS.rglob("*.cuh"), kernel.source]}
+        files = {path.name: edit(path.read_text()) for path in [*nvrtc.header_paths(kernel.source), kernel.source]}
         files |= {path.name: path.read_text() for pattern in ("*.cuh", "*.h") for path in HERE.glob(pattern)}
         files["main.cpp"] = "\n".join(
             [

@@ -52,7 +52,6 @@ static struct {
 } copies[THREADS];
 
 DEVICE void copy_16_async(u32 to, const void* from) { copies[threadIdx.x].open.emplace_back(to, from, 16); }
-DEVICE void copy_4_async(u32 to, const void* from) { copies[threadIdx.x].open.emplace_back(to, from, 4); }
 DEVICE void copy_16_async_if(bool wanted, u32 to, const void* from) {
     if (wanted) copy_16_async(to, from);
 }

@@ -127,6 +127,7 @@ static void __syncthreads() { threads::yield(threads::AT_BARRIER); }
 template <typename Value> static Value __shfl_xor_sync(unsigned, Value x, int bits) {
     return threads::exchange(x)[threadIdx.x % 32 ^ bits];
 }
+template <typename Value> static Value __shfl_sync(unsigned, Value x, int lane) { return threads::exchange(x)[lane]; }
 static float __uint_as_float(unsigned bits) { return bits_of<float>(bits); }
 static float __int_as_float(int bits) { return bits_of<float>(bits); }
 static int __float_as_int(float x) { return bits_of<int>(x); }

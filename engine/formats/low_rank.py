@@ -1,0 +1,139 @@
+"""What the precisions with 4-bit activations share: an INT8 branch that carries a weight's largest directions."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from ...kernels.common.four_bit import RANK, Branch, split
+from ...kernels.common.hadamard import convrot, sylvester
+from ...kernels.common.rounding import SMALLEST_PEAK, round_to_int8
+from ...kernels.gemm import Epilogue, in_epilogue_order
+from .precision import Weight, is_near, row_chunks
+
+Same = TypeVar("Same", bound="LowRankWeight")
+ITERATIONS = 3
+# One scale serves a row's branch and its 4-bit codes, so that the GEMM keeps a single sum. It is at least the RMS of
+# the branch over BRANCH_STEPS, and then INT8 holds UP_DEVIATIONS of the branch's values. The codes make up any rest.
+BRANCH_STEPS, UP_DEVIATIONS = 6, 4.5
+
+
+def rms(rows: Tensor) -> Tensor:
+    """[N, 1]."""
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True) * rows.shape[1] ** -0.5
+
+
+def _largest_directions(weight: Tensor) -> Tensor:
+    """[RANK, K], by subspace iteration. `torch.svd_lowrank` would draw from the global generator.
+
+    They are mixed, so that all of a row's RANK values are about as large, and INT8 rounds them alike.
+    """
+    seeded, k = torch.Generator().manual_seed(0), weight.shape[1]
+    start = torch.randn(k, rank := min(k // 32, RANK), generator=seeded, dtype=torch.float32, device="cpu")
+    directions, size = start.to(weight.device), torch.linalg.vector_norm(weight).clamp_min(SMALLEST_PEAK)
+    for _ in range(ITERATIONS):
+        directions = torch.linalg.qr(weight.T @ (weight @ directions / size) / size).Q
+    return sylvester(RANK, weight.device)[:, :rank].float() @ directions.T * RANK**-0.5
+
+
+@dataclass(frozen=True)
+class LowRankWeight(Weight):
+    """The weight is (the 4-bit values + up @ down * down_scale) * scale, and `down` is rotated."""
+
+    BITS, LOADING_BYTES = 4, 10
+
+    codes: Tensor  # uint8 [N, RANK + K / 2]: `up` in INT8, then the 4-bit codes
+    scale: Tensor  # fp32 [N]
+    finer_scales: Tensor  # [N, ...]: each subclass says what they are
+    down: Tensor  # int8 [RANK, K]
+    down_scale: Tensor  # fp32 [1]
+    has_branch: bool  # a file's codes have none. Its room is kept, for a LoRA that needs the weight quantized again
+
+    @staticmethod
+    @abstractmethod
+    def as_coded(rows: Tensor) -> Tensor:
+        """Between a weight's columns and those of its 4-bit codes, either way."""
+
+    @staticmethod
+    @abstractmethod
+    def row_scales(residual: Tensor, least: Tensor) -> Tensor:
+        """[N, 1], for what the branch leaves of some rows."""
+
+    @staticmethod
+    @abstractmethod
+    def encode(residual: Tensor, branch: Tensor) -> tuple[Tensor, Tensor]:
+        """Both over their row's scale -> the packed codes, and the finer scales."""
+
+    @abstractmethod
+    def values(self, rows: slice) -> Tensor:
+        """Of the 4-bit codes, in fp32."""
+
+    @abstractmethod
+    def dithered(self, rows: slice, residual: Tensor, dither: torch.Generator) -> Tensor:
+        """Packed codes for other `values`, under the same scales."""
+
+    @property
+    def branch(self) -> Branch:
+        return Branch(self.down, self.down_scale)
+
+    @classmethod
+    def _coded_down(cls, down: Tensor, down_scale: Tensor) -> Tensor:
+        return cls.as_coded(convrot(down * down_scale))
+
+    @classmethod
+    def without_branch(cls: type[Same], packed: Tensor, scale: Tensor, finer_scales: Tensor) -> Same:
+        codes = torch.cat([packed.new_zeros(len(packed), RANK), packed], 1)
+        down = packed.new_zeros(RANK, 2 * packed.shape[1], dtype=torch.int8)
+        return cls(codes, scale, finer_scales, down, scale.new_zeros(1), has_branch=False)
+
+    @classmethod
+    def quantize(cls: type[Same], weight: Tensor, dither: torch.Generator | None = None) -> Same:
+        """Always to the nearest: `edited` keeps the small changes that this would erase."""
+        rotated, step = round_to_int8(convrot(_largest_directions(weight := weight.float())), (0, 1))
+        up_step = BRANCH_STEPS * UP_DEVIATIONS / 127 * (weight.shape[1] / RANK) ** 0.5
+        down, chunks = cls._coded_down(rotated, step), []
+        for rows in row_chunks(weight.shape, weight.device):
+            projected = (chunk := cls.as_coded(weight[rows])) @ down.T
+            branch = projected @ down
+            scale = cls.row_scales(chunk - branch, (rms(branch) / BRANCH_STEPS).clamp_min(SMALLEST_PEAK))
+            up = (projected / (scale * up_step)).round().clamp(-127, 127)
+            branch = (up * up_step) @ down
+            packed, finer_scales = cls.encode(chunk / scale - branch, branch)
+            codes = torch.cat([up.to(torch.int8).view(torch.uint8), packed], 1)
+            chunks.append(cls(codes, scale[:, 0], finer_scales, rotated, (step * up_step)[None], has_branch=True))
+        return cls.stack(chunks)
+
+    def _by_rows(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name not in ("down", "down_scale", "has_branch")}
+
+    @classmethod
+    def stack(cls: type[Same], chunks: Iterable[Same]) -> Same:
+        """They must have one branch."""
+        first, *others = chunks
+        rows = [chunk._by_rows() for chunk in (first, *others)]
+        return replace(first, **{name: torch.cat([x[name] for x in rows]) for name in rows[0]})
+
+    def in_order_of(self: Same, epilogue: Epilogue) -> Same:
+        return replace(self, **{name: in_epilogue_order(x, epilogue) for name, x in self._by_rows().items()})
+
+    def edited(self: Same, weight: Tensor, dither: torch.Generator) -> Same:
+        down, codes = self._coded_down(*self.branch), self.codes.clone()
+        up, packed = split(codes)
+        for rows in row_chunks(weight.shape, weight.device):
+            residual = self.as_coded(weight[rows].float()) / self.scale[rows, None] - up[rows].float() @ down
+            if not is_near(residual, self.values(rows)):
+                return self.quantize(weight)
+            packed[rows] = self.dithered(rows, residual, dither)
+        return replace(self, codes=codes)
+
+    def dequantize(self) -> Tensor:
+        branch = split(self.codes)[0].float() @ self._coded_down(*self.branch)
+        return self.as_coded(branch.add_(self.values(slice(0, len(self.codes)))).mul_(self.scale[:, None]))
+
+
+def low_rank_bytes(n: int, k: int) -> int:
+    """Without the finer scales."""
+    return n * (RANK + k // 2 + 4) + RANK * k + 4
