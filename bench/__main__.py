@@ -28,11 +28,11 @@ from .soak import soak
 
 ON_GPU = (
     *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "ceilings"),
-    *("cards", "small-cards", "start", "comfyui", "no-compiler", "soak"),
+    *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak"),
 )
 ON_CPU = ("accuracy", "pictures", "cpu")
 RACE_STOCK = ("speed", "errors", "precisions")
-READ_INT8_FILE = ("small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
+READ_INT8_FILE = ("four-bits", "small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
 Tables = Iterator[tuple[str, list[Row]]]
 
 
@@ -88,15 +88,18 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
     if "ltx" in parts:
         yield from in_fresh_process("ltx").items()
     if "accuracy" in parts:
-        from .accuracy import on_gpt2  # transformers is slow to import
+        from .accuracy import behind_outliers, on_gpt2  # transformers is slow to import
 
         yield "error on GPT-2", on_gpt2()
+        yield "error behind outlier channels", behind_outliers()
     if "pictures" in parts:
         yield "the demo's pictures", compare(grid)
     if set(parts) - {"rtx", "trained-attention", "attention", "ltx", "accuracy", "pictures"}:
         yield from _side_by_side(parts, config, device, *paths)
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])
+    if "four-bits" in parts:
+        yield "4 bits: memory and load", [in_fresh_process("four_bit_load", n, paths[1]) for n in (86, 120)]
     if "small-cards" in parts:
         yield from in_fresh_process("small_cards", *paths).items()
     if "soak" in parts:

@@ -30,8 +30,7 @@ def races(results: dict[str, Any]) -> Iterator[Race]:
         yield Race(f"int8, {size}", *(_ms(results["speed"], "step_ms", workload=size, contender=c) for c in pair))
     for size in dict.fromkeys(row["workload"] for row in results["RTX race"]):
         ms = {row["engine"]: row["step_ms"] for row in results["RTX race"] if row["workload"] == size}
-        our_ms = ms.pop("QuickDiT")
-        yield Race(f"RTX race, {size}", min(ms.values()), our_ms)
+        yield Race(f"RTX race, {size}", min(x for engine, x in ms.items() if "ComfyUI" in engine), ms["QuickDiT"])
     for precision in ("mxfp8", "int4"):
         times = (_ms(results["precisions"], "step_ms", contender=c) for c in ("ComfyUI INT8", precision))
         yield Race(f"{precision}, 1024²", *times)

@@ -14,6 +14,7 @@ from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
 from ..kernels.gpu import TUNINGS
 from ..kernels.operations import fused, twins
+from ..tests.support.emulated_nvfp4 import with_instruction
 from ..tests.support.measures import relative_error
 
 DEVICE = torch.device("cuda", 0)
@@ -37,5 +38,5 @@ def errors(generation: int, path: Path, precisions: list[str]) -> list[Row]:
 
 if __name__ == "__main__":
     generation, path, *precisions = sys.argv[1:]
-    with torch.inference_mode():
+    with torch.inference_mode(), with_instruction():
         print(json.dumps(errors(int(generation), Path(path), precisions)))

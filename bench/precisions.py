@@ -26,7 +26,7 @@ from .qwen import PEER, Contender
 PATHS = [
     ("86", "sm86", ["int8", "int4", "int4-a4"]),
     ("89", "sm89", ["int8", "int4", "int4-a4"]),
-    ("120", "", ["mxfp8"]),
+    ("120", "", ["mxfp8", "nvfp4"]),
 ]
 
 
@@ -39,7 +39,8 @@ def beside_stock(config: Config, peer: Contender, path: Path, device: torch.devi
         denoiser = load_denoiser(path, precision)
         field[precision] = Contender(Model(denoiser), denoiser.weights.nbytes)
 
-    for precision in QUANTIZED:
+    tuning = operations_for(device).tuning
+    for precision in (name for name, kind in QUANTIZED.items() if kind.runs_as(tuning, False, "")[0] is kind):
         load_s[precision] = timed_ms(partial(add, precision)) / 1e3
 
     def self_check_s(precision: str) -> float:

@@ -15,13 +15,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
 from ..engine.doctor.clock import ROUND_SECONDS, repeat
-from ..engine.doctor.race import Entry, race
+from ..engine.doctor.race import THEIRS, THEIRS_IN_INT8, Entry, race
 from ..engine.doctor.tables import Row
 from ..engine.formats.int8 import RotatedInt8
 from ..engine.qwen_image21.benchmark.entries import entries
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
 from . import attention
+from .stand_in import stand_ins
 
 STEPS = 4  # that are profiled
 # By a part of a kernel's name, ours or the peer's.
@@ -39,19 +40,28 @@ def kernel_times(entry: Entry, job: Job) -> Row:
     for kernel in profiled.key_averages():
         kind = next((kind for part, kind in KINDS.items() if part in kernel.key.lower()), "other_passes_ms")
         times[kind] += kernel.device_time_total / STEPS / 1e3
-    return {"engine": entry.engine} | {kind: times[kind] for kind in [*KINDS.values(), "other_passes_ms"]}
+    return {"precision": entry.precision, "engine": entry.engine} | {
+        kind: times[kind] for kind in [*KINDS.values(), "other_passes_ms"]
+    }
+
+
+def _over_stocks_int8(field: list[Entry], job: Job) -> list[Row]:
+    rows = race(field, job, ROUND_SECONDS)
+    stock_ms = min(row["step_ms"] for row in rows if row["engine"] in (THEIRS, THEIRS_IN_INT8) and row["step_ms"])
+    return [row | {"speedup": row["step_ms"] and stock_ms / row["step_ms"]} for row in rows]
 
 
 def rtx_race(config: Config, device: torch.device) -> Iterator[tuple[str, list[Row]]]:
     # FlashAttention-2 takes no mask, so a prefill's text needs the second.
     older_attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
-    with patch.dict(os.environ, TRITON_OVERRIDE_ARCH="sm86"), older_attention:
-        field = list(entries(config, 1, [RotatedInt8], device))
+    with patch.dict(os.environ, TRITON_OVERRIDE_ARCH="sm86"), older_attention, stand_ins(config, device) as four_bits:
+        field = [*entries(config, 1, [RotatedInt8], device), *four_bits]
         yield (
             "RTX race",
-            [row for workload in WORKLOADS for row in race(field, Job(workload, config, device), ROUND_SECONDS)],
+            [row for workload in WORKLOADS for row in _over_stocks_int8(field, Job(workload, config, device))],
         )
         yield "RTX race: kernel time", [kernel_times(entry, Job(WORKLOADS[0], config, device)) for entry in field]
         del field
+        four_bits.clear()
         yield "RTX race: attention", attention.beside_kitchen(device)
         yield "RTX race: attention's error", attention.errors(device)
