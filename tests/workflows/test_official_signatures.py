@@ -13,6 +13,7 @@ EDITOR_WIDGETS = {"control_after_generate", "fixed", "upload"}
 COUNTERPARTS = {
     "quickdit_text_to_image": "image_qwen_image_2_1_t2i",
     "quickdit_transparent": "image_qwen_image_2_1_t2i",
+    "quickdit_fastest": "image_qwen_image_2_1_t2i",
     "quickdit_low_vram": "image_qwen_image_2_1_t2i",
     "quickdit_turbo": "image_qwen_image_2_1_turbo_t2i",
     "quickdit_edit": "image_qwen_image_2_1_image_edit",

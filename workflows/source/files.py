@@ -17,6 +17,7 @@ WORKFLOWS = {
     "quickdit_transparent": qwen.transparent,
     "quickdit_remove_background": qwen.remove_background,
     "quickdit_low_vram": qwen.low_vram,
+    "quickdit_fastest": qwen.fastest,
     "quickdit_ltx_text_to_video": ltx.text_to_video,
 }
 

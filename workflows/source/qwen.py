@@ -121,3 +121,12 @@ def low_vram() -> Workflow:
         "work in the other Qwen-Image-2.1 workflows."
     )
     return _from_text(note, LIGHTHOUSE, "low_vram", _models(precision="int4", cache_device="cpu"))
+
+
+def fastest() -> Workflow:
+    note = (
+        "**As fast as your card goes.** `fastest` computes in 4 bits on an RTX card: `nvfp4` on RTX 50, and `int4-a4` "
+        "on RTX 30 and 40. **4 bits change the picture**, and very small text smears. Choose `auto` to see the same "
+        "seed in 8 bits."
+    )
+    return _from_text(note, LIGHTHOUSE, "fastest", _models(precision="fastest"))
