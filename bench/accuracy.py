@@ -13,8 +13,6 @@ from transformers.pytorch_utils import Conv1D
 
 from ..engine.doctor.tables import Row
 from ..engine.formats import QUANTIZED
-from ..engine.formats.int4_a4 import LowRankInt4
-from ..engine.formats.nvfp4 import Nvfp4
 from ..engine.formats.precision import Precision
 from ..engine.qwen_image21.benchmark.stock import QUANTIZED_INPUTS, as_kitchens
 from ..engine.single_layers import quantized_linear
@@ -51,7 +49,9 @@ def _errors(x: Tensor, weight: Tensor, precision: Precision) -> tuple[float, flo
 def behind_outliers() -> list[Row]:
     """Gaussian inputs and weights. The weight has many rows, or its branch would take an unfairly large share."""
     generator, rows = torch.Generator().manual_seed(0), []
-    for width, (name, (count, gain)), kind in product(WIDTHS, OUTLIERS.items(), (LowRankInt4, Nvfp4)):
+    for width, (name, (count, gain)), kind in product(
+        WIDTHS, OUTLIERS.items(), [QUANTIZED["int4-a4"], QUANTIZED["nvfp4"]]
+    ):
         x, weight = (torch.randn(n, width, generator=generator) for n in (TOKENS, 4096))
         x[:, torch.randperm(width, generator=generator)[:count]] *= gain
         ours, theirs = _errors(x, weight, kind)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -106,18 +106,18 @@ class LowRankWeight(Weight):
             chunks.append(cls(codes, scale[:, 0], finer_scales, rotated, (step * up_step)[None], has_branch=True))
         return cls.stack(chunks)
 
-    def _by_rows(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name not in ("down", "down_scale", "has_branch")}
-
     @classmethod
     def stack(cls: type[Same], chunks: Iterable[Same]) -> Same:
         """They must have one branch."""
-        first, *others = chunks
-        rows = [chunk._by_rows() for chunk in (first, *others)]
-        return replace(first, **{name: torch.cat([x[name] for x in rows]) for name in rows[0]})
+        listed = list(chunks)
+        codes, scale, finer_scales, *_ = zip(*listed, strict=True)
+        return replace(listed[0], codes=torch.cat(codes), scale=torch.cat(scale), finer_scales=torch.cat(finer_scales))
 
     def in_order_of(self: Same, epilogue: Epilogue) -> Same:
-        return replace(self, **{name: in_epilogue_order(x, epilogue) for name, x in self._by_rows().items()})
+        codes, scale, finer_scales = (
+            in_epilogue_order(x, epilogue) for x in (self.codes, self.scale, self.finer_scales)
+        )
+        return replace(self, codes=codes, scale=scale, finer_scales=finer_scales)
 
     def edited(self: Same, weight: Tensor, dither: torch.Generator) -> Same:
         down, codes = self._coded_down(*self.branch), self.codes.clone()

@@ -1,4 +1,4 @@
-// The GEMMs of 4-bit operands, with their low-rank branch. `twin.int4_gemm` and `twin.nvfp4_gemm` say what they compute.
+// The 4-bit GEMMs, with their low-rank branch. `twin.int4_gemm` and `twin.nvfp4_gemm` say what they compute.
 // `four_bit.py` defines NVFP4, STAGES, OUT (the output's type) and EPILOGUE.
 //
 // A row starts with the branch's RANK bytes of INT8, so that its products run first, in the same loop.
@@ -46,14 +46,14 @@ template <typename Value> DEVICE const Value& shared_at(u32 address) {
 // INT4: the first stage of each 256 codes has the factors that bring the sums so far to those codes' scale.
 struct Factors {
     static constexpr int BYTES = 4 * BM, GROUP_BYTES = 2 * BK;
-    static constexpr bool COPIES_LAST = true;  // or the registers would spill
     const float* from;
     u32 m, stride;
     typedef NoScales::Words Words;
 
     DEVICE void copy(bool wanted, int k, u32 to) const {
         const bool is_mine = wanted & k >= RANK & u32(k) % GROUP_BYTES == 0 & threadIdx.x < BYTES / 16;
-        copy_16_async_if(is_mine, to + 16 * threadIdx.x, from + i64(u32(k) / GROUP_BYTES - 1) * stride + (m + 4 * threadIdx.x));
+        const float* group = from + i64(u32(k) / GROUP_BYTES - 1) * stride;
+        copy_16_async_if(is_mine, to + 16 * threadIdx.x, group + (m + 4 * threadIdx.x));
     }
 };
 
@@ -61,7 +61,6 @@ struct Factors {
 // are 32 lines of 4 words: row r's word is word r / 32 of line r % 32, and has a byte for each 16 codes.
 struct BlockScales {
     static constexpr int STEP_BYTES = 512, PART_BYTES = 2 * STEP_BYTES, BYTES = 3 * PART_BYTES;
-    static constexpr bool COPIES_LAST = false;
     const char* from;  // null if this thread copies none
 
     DEVICE BlockScales(const char* a, const char* b, int m, int n, int N, int K) {
@@ -71,7 +70,8 @@ struct BlockScales {
     }
 
     DEVICE void copy(bool wanted, int k, u32 to) const {
-        copy_16_async_if(wanted & k >= RANK & from != nullptr, to + 16 * threadIdx.x, from + (k - RANK) * (PART_BYTES / BK));
+        const bool is_mine = wanted & k >= RANK & from != nullptr;
+        copy_16_async_if(is_mine, to + 16 * threadIdx.x, from + (k - RANK) * (PART_BYTES / BK));
     }
 
     // The instruction reads a's rows from a quad's first two lanes, and b's from the lane that we name.
@@ -112,7 +112,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) four_bit_gemm_kernel(
     int columns, int K, int first, u32 factors_stride) {
     const Output output{last_factors, b_scale, vector, out, stride, M, N, rows, columns};
 #if NVFP4
-    auto copier_at = [&](int m, int n) { return Copier<BlockScales>(a, b, m, n, M, N, K, {a_blocks, b_blocks, m, n, N, K}); };
+    auto copier_at = [&](int m, int n) {
+        return Copier<BlockScales>(a, b, m, n, M, N, K, {a_blocks, b_blocks, m, n, N, K});
+    };
     make_tiles(output, first, copier_at, [&](Sums& sums, const Copier<BlockScales>& copier, int m) {
         Loop<BlockScales> loop(copier, first);
         add_branch(sums, loop);
@@ -128,10 +130,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) four_bit_gemm_kernel(
         Loop<Factors> loop(copier, first);
         add_branch(sums, loop);
         NOT_UNROLLED while (loop.k < K) {
-            loop.k &= -Factors::GROUP_BYTES;  // as it is already: this tells the compiler which stages have factors
             const float* mine = &shared_at<float>(loop.stage + CODE_BYTES + 4 * (warp_row() + quad()));
             rescale(sums, OFFSET, [&](int below) { return mine[below]; });
-            UNROLLED for (int half = 0; half < 2; half++) loop.advance<OnOffset<Int4>>(sums);
+            // Unrolled, it spills on an RTX card, and takes 9% longer as a stand-in.
+            NOT_UNROLLED for (int half = 0; half < 2; half++) loop.advance<OnOffset<Int4>>(sums);
         }
         rescale(sums, 0, [](int) { return 1.0f; });
     });

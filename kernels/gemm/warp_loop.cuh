@@ -21,7 +21,6 @@ DEVICE u32 shuffled(u32 row) { return row / SPAN * SPAN + row % 8 / 2 * 8 + row 
 // What else a stage holds after its codes, how that gets there, and what an instruction takes of it.
 struct NoScales {
     static constexpr int BYTES = 0;
-    static constexpr bool COPIES_LAST = false;  // after a stage's products, and not amid them
     DEVICE void copy(bool wanted, int k, u32 to) const {}
     struct Words {
         DEVICE void load(u32 scales, int step) {}
@@ -113,9 +112,8 @@ template <typename Scales> struct Loop {
         const u32 spent = stage;
         stage = stage == last ? first : stage + STAGE_BYTES;
         even.load(stage, 0);
-        if (!Scales::COPIES_LAST) copier.copy(k + STAGES * BK, spent);
+        copier.copy(k + STAGES * BK, spent);
         odd.template multiply<Instruction>(sums);
-        if (Scales::COPIES_LAST) copier.copy(k + STAGES * BK, spent);
         k += BK;
     }
 };

@@ -74,8 +74,8 @@ DEVICE void store_nvfp4(Row& x, unsigned short* codes, char* blocks, float* fact
             nibbles |= (size | u32(__float_as_int(values[i])) >> 31 << 3) << 4 * (i ^ 1);
         }
         codes[index] = nibbles;
-        if (lane_in_quad() == 0)
-            blocks[index / 16 * 512 + index / 4 % 4] = __float_as_int((takes_4 ? to_4.scale : to_6.scale) * 0x1p-120f) >> 20;
+        const char scale = __float_as_int((takes_4 ? to_4.scale : to_6.scale) * 0x1p-120f) >> 20;
+        if (lane_in_quad() == 0) blocks[index / 16 * 512 + index / 4 % 4] = scale;
     });
 }
 

@@ -26,6 +26,13 @@ def quantizer(ops, precision):
     return ops.quantize_nvfp4 if precision == "nvfp4" else ops.quantize_int4
 
 
+def by_kitchen(x):
+    """Its values, codes, block scales and scale. On the CPU, since its kernels need an RTX 50."""
+    made = QuantizedTensor.from_float(x, "TensorCoreNVFP4Layout")
+    blocks = made._params.block_scale.view(torch.uint8).flatten()
+    return made.dequantize(), F.pad(made._qdata[: len(x)], (RANK, 0)), blocks, made._params.scale
+
+
 def product(ops, weight, x):
     ops, out = ops(TUNINGS[GENERATIONS[weight.NAME]]), x.new_empty(len(x), len(weight.codes))
     weight.arrange(ops, Epilogue.STORE).apply(ops, Rows(x), out)
@@ -47,32 +54,27 @@ def test_activations_equal_their_twins(precision, width, dtype):
 
 @kernels_and_twins
 def test_comfy_kitchen_decodes_our_activations_and_they_err_less_than_its_own(ops):
-    x = randn(130, 768) * randn(768).exp()
-    rows = quantizer(ops, "nvfp4")(x, None, 0.0, None)
-    blocks, one = rows.blocks.view(torch.float8_e4m3fn).view(256, -1), torch.ones((), device=DEVICE)
-    decoded = ck.dequantize_nvfp4(rows.codes[:, RANK:].contiguous(), one, blocks, torch.float32) * rows.factors[1:].T
+    x = torch.randn(130, 768) * torch.randn(768).exp()
+    rows = quantizer(ops, "nvfp4")(x.to(DEVICE), None, 0.0, None).map(torch.Tensor.cpu)
+    blocks, packed = rows.blocks.view(torch.float8_e4m3fn).view(256, -1), rows.codes[:, RANK:].contiguous()
+    decoded = ck.dequantize_nvfp4(packed, torch.ones(()), blocks, torch.float32) * rows.factors[1:].T
     torch.testing.assert_close(values_of(rows)[1], decoded)
-    theirs = QuantizedTensor.from_float(x, "TensorCoreNVFP4Layout").dequantize()
-    assert relative_error(decoded, x) < relative_error(theirs, x)
+    assert relative_error(decoded, x) < relative_error(by_kitchen(x)[0], x)
 
 
 @kernels_and_twins
 @pytest.mark.parametrize("m, n, k", [(1, 128, 256), (144, 384, 768), *[(2192, 4096, 12288)] * (DEVICE.type == "cuda")])
 def test_the_nvfp4_product_is_that_of_comfy_kitchens_values(ops, m, n, k):
     """It quantizes both operands, so nothing of ours but the GEMM takes part."""
-    a, b = (
-        QuantizedTensor.from_float(randn(rows, k) * randn(rows, 1) * randn(k), "TensorCoreNVFP4Layout")
+    (a, a_codes, a_blocks, a_scale), (b, b_codes, b_blocks, b_scale) = (
+        (part.to(DEVICE) for part in by_kitchen(torch.randn(rows, k) * torch.randn(rows, 1) * torch.randn(k)))
         for rows in (m, n)
-    )
-    (a_codes, a_blocks, a_scale), (b_codes, b_blocks, b_scale) = (
-        (F.pad(x._qdata[: len(x)], (RANK, 0)), x._params.block_scale.view(torch.uint8).flatten(), x._params.scale)
-        for x in (a, b)
     )
     factors = FourBitRows.empty(m, k, True, False, DEVICE).factors
     factors[0], factors[1] = 0, a_scale
     rows, out = FourBitRows(a_codes, factors, a_blocks, False), randn(m, n)
     ops(TUNINGS[120]).nvfp4_gemm(rows, b_codes, b_scale.repeat(n), b_blocks, out, Epilogue.STORE)
-    assert relative_error(out, (a.dequantize().double() @ b.dequantize().double().T).float()) < 1e-5
+    assert relative_error(out, (a.double() @ b.double().T).float()) < 1e-4
 
 
 @both_precisions

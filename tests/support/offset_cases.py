@@ -126,11 +126,11 @@ def four_bit_gemm(ops, place, far, is_nvfp4=False):
 
 def far_factors(ops, place):
     """Their groups are placed apart, as those of a huge number of rows would be."""
-    x, weight = bf16(2, 256 * (COUNT - 1)), (integers(0, 256, 128, RANK + 128 * (COUNT - 1)), randn(128))
+    x, weight = bf16(2, 256 * COUNT), (integers(0, 256, 128, RANK + 128 * COUNT), randn(128))
     empty = FourBitRows.empty
 
     def with_far_factors(*sizes):
-        return replace(empty(*sizes), factors=place(randn(COUNT, 128))[:, :2])
+        return replace(empty(*sizes), factors=place(randn(1 + COUNT, 128))[:, :2])
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(FourBitRows, "empty", with_far_factors)
@@ -153,7 +153,7 @@ def four_bit_codes(ops, place, name, width):
 
 
 def quantize_int4(ops, place):
-    rows = ops.quantize_int4(x := place(bf16(COUNT, 256)), None, 0.0, branch_for(x))
+    rows = ops.quantize_int4(x := place(bf16(2, 256)), None, 0.0, branch_for(x))
     return [rows.codes, rows.factors]
 
 
@@ -232,7 +232,7 @@ CASES = {
     "workspace": far_is_near(a_huge_workspace, None),  # this and the next place their own tensors
     "mask": far_is_near(a_huge_mask, None, 86, fits_a_gpu=False),
     "quantize_fp8": far_is_near(quantize_fp8, apart(STRIDE), 90),
-    "quantize_int4": far_is_near(quantize_int4, apart(STRIDE), 86),
+    "quantize_int4": far_is_near(quantize_int4, apart(2**32 + 2**16), 86),
     "int4 codes": far_is_near(
         four_bit_codes, past(2**26), 86, fits_a_gpu=False, name="quantize_int4", width=256
     ),  # 2^32 words
