@@ -14,6 +14,8 @@ from torch import Tensor
 
 from ...engine.log import some
 from ...engine.qwen_image21.config import Config, halves_of
+from ..common.messages import warn
+from .dropped_keys import take_dropped_keys
 
 PREFIX, SUFFIX = "diffusion_model.", ".weight"
 OLDER_WIDTH = 3072
@@ -37,6 +39,23 @@ def onto_fused_mlp(key: Any, config: Config) -> Any:
         raise ValueError(f"QuickDiT cannot patch a range of columns of {name}")
     half = halves_of(fused).index(name.removesuffix(SUFFIX))
     return (fused + SUFFIX, (0, half * config.hidden + start, rows), *rest)
+
+
+def checked_patches(patches: dict[Any, Any], model: Any) -> tuple[list[Any], dict[Any, Any]]:
+    """The keys that are this model's, and their patches as the engine takes them."""
+    dropped = take_dropped_keys()
+    if dropped and not patches:
+        raise ValueError(f"No key of this LoRA fits Qwen-Image-2.1: {some(dropped)}. Use one made for this model.")
+    if dropped:
+        warn(f"ComfyUI found no layer for these keys of the LoRA, so they have no effect: {some(dropped)}")
+    names, known = {key: key if isinstance(key, str) else key[0] for key in patches}, model.state_dict()
+    if unknown := [name for name in names.values() if name.startswith(PREFIX) and name not in known]:
+        raise ValueError(f"QuickDiT cannot patch {some(unknown)}: the model has no such weights")
+    ours = [key for key, name in names.items() if name in known]  # the rest are the text encoder's
+    restated = {onto_fused_mlp(key, model.denoiser.config): patches[key] for key in ours}
+    if len(restated) < len(ours):
+        raise ValueError("This LoRA changes one layer twice, under two names. Use another version of it.")
+    return ours, restated
 
 
 def edits_of(patches: Mapping[str, Sequence[Patch]], config: Config) -> dict[str, "Merge"]:

@@ -8,11 +8,8 @@ import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ...engine.log import some
-from ..common.messages import warn
 from ..common.refusals import check_patcher, is_inside_denoiser, refuse
-from .dropped_keys import take_dropped_keys
-from .lora import PREFIX, edits_of, onto_fused_mlp
+from .lora import PREFIX, checked_patches, edits_of
 
 
 class QuickDiTPatcher(ModelPatcher):
@@ -23,18 +20,7 @@ class QuickDiTPatcher(ModelPatcher):
         return self.model.denoiser.weights.nbytes + self.model.diffusion_model.cache.resident_bytes
 
     def add_patches(self, patches: dict[Any, Any], *args: Any, **kwargs: Any) -> list[Any]:
-        dropped = take_dropped_keys()
-        if dropped and not patches:
-            raise ValueError(f"No key of this LoRA fits Qwen-Image-2.1: {some(dropped)}. Use one made for this model.")
-        if dropped:
-            warn(f"ComfyUI found no layer for these keys of the LoRA, so they have no effect: {some(dropped)}")
-        names, known = {key: key if isinstance(key, str) else key[0] for key in patches}, self.model.state_dict()
-        if unknown := [name for name in names.values() if name.startswith(PREFIX) and name not in known]:
-            raise ValueError(f"QuickDiT cannot patch {some(unknown)}: the model has no such weights")
-        ours = [key for key, name in names.items() if name in known]  # the rest are the text encoder's
-        restated = {onto_fused_mlp(key, self.model.denoiser.config): patches[key] for key in ours}
-        if len(restated) < len(ours):
-            raise ValueError("This LoRA changes one layer twice, under two names. Use another version of it.")
+        ours, restated = checked_patches(patches, self.model)
         super().add_patches(restated, *args, **kwargs)
         return ours
 
