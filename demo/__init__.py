@@ -1,5 +1,6 @@
 """A built-in demo model: Qwen-Image-2.1's architecture at 4M parameters, trained to draw coloured shapes."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from ..engine.qwen_image21.config import Config
@@ -14,4 +15,4 @@ CONFIG = Config(blocks=5, width=256, hidden=512, context_dim=CONTEXT_DIM, fused_
 
 def is_demo(config: Config) -> bool:
     """By its sizes, which survive quantizing and fusing the MLP."""
-    return config.fused() == CONFIG.fused()
+    return replace(config.fused(), exact_blocks=frozenset()) == CONFIG.fused()

@@ -78,7 +78,7 @@ def _entries(checkpoint: Checkpoint, sources: Sources, family: Family, precision
         else:
             stored_as = checkpoint.entries[f"{layer}.weight"].type
             entries[f"{layer}.weight"] = Entry(stored_as if stored_as in FLOATS else "BF16", shape)
-    return entries
+    return entries | {key: checkpoint.entries[key] for key in checkpoint.attention_hints}
 
 
 def _tensors(
@@ -90,3 +90,4 @@ def _tensors(
             yield from (*reader.quantized(precision.for_files(), layer).written(layer), precision.marker())
         else:
             yield reader.floats(layer, TYPES[entries[f"{layer}.weight"].type])
+    yield from map(checkpoint.read, checkpoint.attention_hints)

@@ -19,6 +19,8 @@ from .tensor_file import Entry, TensorFile
 LARGEST_MARKER = 4096
 OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}  # as `scaled_fp8` files have them
 UNNEEDED_PARTS = ("comfy_quant", "input_scale")  # our activations are scaled row by row as they come
+HINT = ".comfy_attention.config"  # ends the key of a JSON text that names the attention to prefer in a module
+HINT_FOR_8BIT = "comfy_kitchen_int8"
 CPU = torch.device("cpu")
 
 
@@ -111,13 +113,25 @@ class Checkpoint:
             for layer, shape in shapes.items()
             for part in (*self.checked_parts(layer, shape), *UNNEEDED_PARTS)
         }
-        return sorted(self.entries.keys() - read - {"scaled_fp8"})
+        return sorted(self.entries.keys() - read - {"scaled_fp8", *self.attention_hints})
+
+    @cached_property
+    def attention_hints(self) -> dict[str, list[object]]:
+        """By key, the methods that each names. ComfyUI takes the first that it has, and skips unknown ones."""
+        hints = {}
+        for key in sorted(key for key in self.entries if key.endswith(HINT)):
+            try:
+                hint = self._read_json(key)
+                hints[key] = [option.get("attention") for option in (hint if isinstance(hint, list) else [hint])]
+            except (ValueError, AttributeError, RecursionError):
+                raise self.error(f"its attention hint {key} is damaged. Download the file again.") from None
+        return hints
 
     def rows(
         self, layer: str, shape: tuple[int, ...], device: torch.device, precision: Precision | None
     ) -> Iterator[Tensor | Weight]:
         """A layer in chunks of rows: floats, or codes where the file has them in `precision` or on INT8's grid."""
-        parts = {part: self._read(f"{layer}.{part}", device) for part in self.checked_parts(layer, shape)}
+        parts = {part: self.read(f"{layer}.{part}", device) for part in self.checked_parts(layer, shape)}
         options, peaks = self.options(layer), list[Tensor]()
         kept_as = precision if precision and self.holds(layer, precision) else None
         for rows in row_chunks(shape, device):
@@ -136,20 +150,22 @@ class Checkpoint:
         if not torch.stack(peaks).isfinite().all():
             raise self.error(f"{layer} holds NaN or infinity, so the file is damaged. Download it again.")
 
-    def _read(self, name: str, device: torch.device) -> Tensor:
+    def read(self, name: str, device: torch.device = CPU) -> Tensor:
+        """One tensor, as it is stored."""
         file, key = self._places[name]
         return file.read(key, device)
+
+    def _read_json(self, name: str) -> Any:
+        if self.entries[name].type != "U8" or self.entries[name].nbytes > LARGEST_MARKER:
+            raise ValueError(f"{name} is not a short text")
+        return json.loads(self.read(name).numpy().tobytes())
 
     @cached_property
     def _markers(self) -> dict[str, dict[str, Any]]:
         """As in ComfyUI, the header overrules a marker tensor."""
         try:
-            markers = {}
-            for key, entry in self.entries.items():
-                if key.endswith(".comfy_quant"):
-                    if entry.type != "U8" or entry.nbytes > LARGEST_MARKER:
-                        raise ValueError(f"{key} is not a short text")
-                    markers[key.removesuffix(".comfy_quant")] = json.loads(self._read(key, CPU).numpy().tobytes())
+            keys = (key for key in self.entries if key.endswith(".comfy_quant"))
+            markers = {key.removesuffix(".comfy_quant"): self._read_json(key) for key in keys}
             if listed := self.metadata.get("_quantization_metadata"):
                 markers |= {name.removeprefix(self.prefix): m for name, m in json.loads(listed)["layers"].items()}
             return {layer: {"format": None} | (m.get("params") or {}) | m for layer, m in markers.items()}

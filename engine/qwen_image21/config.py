@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 from ...kernels.common.hadamard import GROUP
 from ...kernels.gemm import Epilogue
 from ...kernels.selfcheck import Use
+from ..blocks import count_blocks
 from ..families import QWEN_IMAGE_21, kind_of
-from ..files.checkpoint import Checkpoint
+from ..files.checkpoint import HINT, HINT_FOR_8BIT, Checkpoint
 from ..files.layer_reader import Sources
 from ..files.model_files import read_json
 from ..formats.precision import Precision
@@ -29,6 +30,7 @@ class Config:
     context_dim: int = 4096
     channels: int = 64
     fused_mlp: bool = True  # the file has `gate_up` for `gate_layer` and `proj`
+    exact_blocks: frozenset[int] = frozenset()  # the file has a hint for 8-bit attention in other blocks, but not these
 
     @property
     def heads(self) -> int:
@@ -93,7 +95,13 @@ def read_config(checkpoint: Checkpoint) -> Config:
     for name, ours in _ASSUMED.items():
         if stated.get(name, ours) != ours:
             raise checkpoint.error(f"its config.json has {name} {stated[name]!r}, and QuickDiT runs only {ours!r}")
-    return config
+    return replace(config, exact_blocks=_exact_blocks(checkpoint, config.blocks))
+
+
+def _exact_blocks(checkpoint: Checkpoint, blocks: int) -> frozenset[int]:
+    hints, every = checkpoint.attention_hints, frozenset(range(blocks))
+    hinted = {i for i in every if HINT_FOR_8BIT in hints.get(f"transformer_blocks.{i}.attn{HINT}", [])}
+    return every - hinted if hinted else frozenset()
 
 
 def _sizes_of(checkpoint: Checkpoint) -> Config:
@@ -111,7 +119,7 @@ def _sizes_of(checkpoint: Checkpoint) -> Config:
         width=rows("img_in"),
         hidden=rows(f"{mlp}.gate_up") // 2 if fused_mlp else rows(f"{mlp}.proj"),
         channels=rows("proj_out"),
-        blocks=len({key.split(".")[1] for key in checkpoint.entries if key.startswith("transformer_blocks.")}),
+        blocks=count_blocks(checkpoint),
         fused_mlp=fused_mlp,
     )
     for name, limit in LIMITS.items():
