@@ -58,7 +58,7 @@ def planned_selection(choices: Choices, own: Precision | None, tuning: Tuning, g
         wanted = next((x for x in PRECISIONS.values() if x.is_fastest_on(tuning) and tuning != CPU), DEFAULT)
         reason = f"fastest is {wanted.NAME} on {gpu}."
     elif own:
-        wanted, reason = own, f"The file is stored as {own.NAME}, so auto keeps that."
+        wanted, reason = own, f"The file is stored as {own.NAME}, so auto keeps that where it can."
     else:
         wanted, reason = (
             DEFAULT,
@@ -98,16 +98,15 @@ def checked_selection(
             notices.append(f"QuickDiT goes on with {instead}, because {fault}. Update your GPU driver.")
         return bool(fault)
 
-    if problem := ops.missing_triton(precision.kernels(ops.tuning)):
-        if not choices.names_precision:
+    torch_rope = has_rope and fails([rope_check(dtype)], choices.precision, "the PyTorch version of one kernel")
+    while precision.QUANTIZES:
+        if (problem := ops.missing_triton(precision.kernels(ops.tuning))) and choices.names_precision:
+            notices.append(f"QuickDiT runs {precision.NAME} on slow PyTorch operations, because {problem}")
+        elif problem:
             notices.append(
                 f"QuickDiT runs {precision.NAME} as {DEFAULT.NAME}, which may take more memory, because {problem}"
             )
             precision = DEFAULT
-        else:
-            notices.append(f"QuickDiT runs {precision.NAME} on slow PyTorch operations, because {problem}")
-    torch_rope = has_rope and fails([rope_check(dtype)], choices.precision, "the PyTorch version of one kernel")
-    while precision.QUANTIZES:
         instead = DEFAULT if choices.precision == "fastest" and precision is not DEFAULT else precision.FALLBACK
         if not fails(precision.checks(ops.tuning, dtype, uses), choices.precision, instead.NAME):
             break

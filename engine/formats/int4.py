@@ -16,7 +16,7 @@ from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
 from ..log import logger
 from .int8 import Int8Linear, RotatedInt8, from_rotated_codes
-from .precision import Linear, QuantizedByRows, Rows, is_near, noise_like, row_chunks
+from .precision import Linear, QuantizedByRows, Rows, near_rows, noise_like, row_chunks
 from .stored import FLOATS, PACKED, Options, Part, Parts, StoredFormat, check_rotation, rotation_group, scale_of
 
 # Fitted by Lloyd's method to Gaussian groups, as the rotation makes them, under the search below.
@@ -157,7 +157,7 @@ class CodebookInt4(QuantizedByRows):
         for rows in row_chunks(weight.shape, weight.device):
             codes, steps, codebooks, scale = (x[rows] for x in self)
             rotated = convrot(weight[rows].float())
-            if not is_near(rotated, expand_int4(codes, steps, codebooks) * scale[:, None]):
+            if not near_rows(rotated, expand_int4(codes, steps, codebooks) * scale[:, None]).all():
                 return self.quantize(weight, dither)
             packed.append(_dithered(rotated / scale[:, None], steps, codebooks, dither))
         return replace(self, packed=torch.cat(packed))

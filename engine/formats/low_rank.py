@@ -12,7 +12,7 @@ from ...kernels.common.four_bit import RANK, Branch, split
 from ...kernels.common.hadamard import convrot, sylvester
 from ...kernels.common.rounding import SMALLEST_PEAK, round_to_int8
 from ...kernels.gemm import Epilogue, in_epilogue_order
-from .precision import Weight, is_near, row_chunks
+from .precision import Weight, near_rows, row_chunks
 
 Same = TypeVar("Same", bound="LowRankWeight")
 ITERATIONS = 3
@@ -24,6 +24,11 @@ BRANCH_STEPS, UP_DEVIATIONS = 6, 4.5
 def rms(rows: Tensor) -> Tensor:
     """[N, 1]."""
     return torch.linalg.vector_norm(rows, dim=1, keepdim=True) * rows.shape[1] ** -0.5
+
+
+def _up_step(k: int) -> float:
+    """Of `up`, in a row's scales, were `down` of unit length."""
+    return BRANCH_STEPS * UP_DEVIATIONS / 127 * (k / RANK) ** 0.5
 
 
 def _largest_directions(weight: Tensor) -> Tensor:
@@ -50,7 +55,7 @@ class LowRankWeight(Weight):
     finer_scales: Tensor  # [N, ...]: each subclass says what they are
     down: Tensor  # int8 [RANK, K]
     down_scale: Tensor  # fp32 [1]
-    has_branch: bool  # a file's codes have none. Its room is kept, for a LoRA that needs the weight quantized again
+    has_branch: bool  # a file's codes have none, and zeros in its place
 
     @staticmethod
     @abstractmethod
@@ -92,19 +97,20 @@ class LowRankWeight(Weight):
     @classmethod
     def quantize(cls: type[Same], weight: Tensor, dither: torch.Generator | None = None) -> Same:
         """Always to the nearest: `edited` keeps the small changes that this would erase."""
-        rotated, step = round_to_int8(convrot(_largest_directions(weight := weight.float())), (0, 1))
-        up_step = BRANCH_STEPS * UP_DEVIATIONS / 127 * (weight.shape[1] / RANK) ** 0.5
-        down, chunks = cls._coded_down(rotated, step), []
-        for rows in row_chunks(weight.shape, weight.device):
-            projected = (chunk := cls.as_coded(weight[rows])) @ down.T
-            branch = projected @ down
-            scale = cls.row_scales(chunk - branch, (rms(branch) / BRANCH_STEPS).clamp_min(SMALLEST_PEAK))
-            up = (projected / (scale * up_step)).round().clamp(-127, 127)
-            branch = (up * up_step) @ down
-            packed, finer_scales = cls.encode(chunk / scale - branch, branch)
-            codes = torch.cat([up.to(torch.int8).view(torch.uint8), packed], 1)
-            chunks.append(cls(codes, scale[:, 0], finer_scales, rotated, (step * up_step)[None], has_branch=True))
-        return cls.stack(chunks)
+        down, step = round_to_int8(convrot(_largest_directions(weight := weight.float())), (0, 1))
+        coded = cls._coded_down(down, down_scale := step[None] * _up_step(weight.shape[1]))
+        chunks = (cls._beside(coded, cls.as_coded(weight[rows])) for rows in row_chunks(weight.shape, weight.device))
+        codes, scale, finer_scales = map(torch.cat, zip(*chunks, strict=True))
+        return cls(codes, scale, finer_scales, down, down_scale, has_branch=True)
+
+    @classmethod
+    def _beside(cls, down: Tensor, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Both as coded -> the codes, scale and finer scales of those rows."""
+        branch = (projected := rows @ down.T * _up_step(rows.shape[1]) ** -2) @ down
+        scale = cls.row_scales(rows - branch, (rms(branch) / BRANCH_STEPS).clamp_min(SMALLEST_PEAK))
+        branch = (up := (projected / scale).round().clamp(-127, 127)) @ down
+        packed, finer_scales = cls.encode(rows / scale - branch, branch)
+        return torch.cat([up.to(torch.int8).view(torch.uint8), packed], 1), scale[:, 0], finer_scales
 
     @classmethod
     def stack(cls: type[Same], chunks: Iterable[Same]) -> Same:
@@ -120,14 +126,19 @@ class LowRankWeight(Weight):
         return replace(self, codes=codes, scale=scale, finer_scales=finer_scales)
 
     def edited(self: Same, weight: Tensor, dither: torch.Generator) -> Same:
-        down, codes = self._coded_down(*self.branch), self.codes.clone()
+        """Row by row, under the same `down`. Quantized anew, a row that moved little would snap back to its codes."""
+        down = self._coded_down(*self.branch)
+        codes, scale, finer_scales = self.codes.clone(), self.scale.clone(), self.finer_scales.clone()
         up, packed = split(codes)
         for rows in row_chunks(weight.shape, weight.device):
-            residual = self.as_coded(weight[rows].float()) / self.scale[rows, None] - up[rows].float() @ down
-            if not is_near(residual, self.values(rows)):
-                return self.quantize(weight)
+            coded = self.as_coded(weight[rows].float())
+            residual = coded / scale[rows, None] - up[rows].float() @ down
+            is_far = ~near_rows(residual, self.values(rows))
             packed[rows] = self.dithered(rows, residual, dither)
-        return replace(self, codes=codes)
+            if is_far.any():
+                for field, anew in zip((codes, scale, finer_scales), self._beside(down, coded[is_far]), strict=True):
+                    field[rows][is_far] = anew
+        return replace(self, codes=codes, scale=scale, finer_scales=finer_scales)
 
     def dequantize(self) -> Tensor:
         branch = split(self.codes)[0].float() @ self._coded_down(*self.branch)

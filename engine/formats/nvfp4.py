@@ -82,7 +82,10 @@ class Nvfp4(LowRankWeight):
 
     @classmethod
     def runs_as(cls, tuning: Tuning, is_files_own: bool, gpu: str) -> tuple[Precision, str | None]:
-        notice = f"QuickDiT runs nvfp4 as int8, which takes twice the memory, because {gpu} is not an RTX 50."
+        notice = (
+            f"QuickDiT runs nvfp4 as int8, which takes twice the memory, because its kernel does not run on {gpu}. "
+            "To keep the weights in 4 bits, choose int4, or fastest on an RTX card."
+        )
         return (cls, None) if tuning.nvfp4 else (RotatedInt8, notice)
 
     @staticmethod

@@ -4,14 +4,15 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ...kernels.common.tensors import Tensors
-from ...kernels.gemm import Epilogue, Vector
+from ...kernels.gemm import Epilogue, Vector, in_file_order
 from ...kernels.gpu import Tuning
 from ...kernels.operations import Operations
 from ...kernels.probes.answers import Check, Use
@@ -21,7 +22,7 @@ from .stored import Options, Parts, StoredFormat
 Same = TypeVar("Same", bound="Weight")
 ByRows = TypeVar("ByRows", bound="QuantizedByRows")
 Precision = type["Weight"]
-MARKER_BYTES = 80  # padded, as every other tensor's length is, so that those after it stay aligned in a mapped file
+MARKER_BYTES = 80  # padded, so that the tensors after it stay aligned to their type in a mapped file
 
 
 class Rows(NamedTuple):
@@ -30,6 +31,10 @@ class Rows(NamedTuple):
     x: Tensor  # [M, K]
     modulation: Tensor | None = None  # [K]
     eps: float = 0.0
+
+    def in_torch(self) -> Tensor:
+        x, modulation, eps = self
+        return x if modulation is None else F.layer_norm(x, x.shape[1:], 1 + modulation, eps=eps)
 
 
 @dataclass(frozen=True)
@@ -42,9 +47,14 @@ class Linear(Tensors, ABC):
     def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Vector = None) -> None:
         """Fills or updates `out`, as the epilogue says."""
 
+    def product(self, ops: Operations, x: Tensor, n: int) -> Tensor:
+        """x [M, K] -> [M, N], without the epilogue."""
+        replace(self, epilogue=Epilogue.STORE).apply(ops, Rows(x), y := x.new_empty(len(x), n))
+        return in_file_order(y, self.epilogue)
+
 
 def marker_of(options: Options) -> Tensor:
-    return torch.tensor(list(json.dumps(options).encode().ljust(MARKER_BYTES)), dtype=torch.uint8)
+    return torch.tensor(list(json.dumps(options).encode().ljust(MARKER_BYTES)), dtype=torch.uint8, device="cpu")
 
 
 def row_chunks(shape: Sequence[int], device: torch.device) -> list[slice]:
@@ -57,9 +67,9 @@ def noise_like(x: Tensor, dither: torch.Generator) -> Tensor:
     return torch.rand(x.shape, generator=dither, dtype=torch.float32, device=dither.device).to(x.device)
 
 
-def is_near(edited: Tensor, before: Tensor) -> bool:
-    """Whether every row is within about a 4-bit step. The old grid then serves: a new one would round it all again."""
-    return bool(((edited - before).norm(dim=1) <= 0.2 * before.norm(dim=1)).all())
+def near_rows(edited: Tensor, before: Tensor) -> Tensor:
+    """Which are within about a 4-bit step. The old grid serves those: a new one would round it all again."""
+    return (edited - before).norm(dim=1) <= 0.2 * before.norm(dim=1)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,14 @@ def in_epilogue_order(rows: Tensor, epilogue: Epilogue) -> Tensor:
     )
 
 
+def in_file_order(y: Tensor, epilogue: Epilogue) -> Tensor:
+    """y [M, N] from a weight whose rows were `in_epilogue_order`."""
+    if epilogue is not Epilogue.SWIGLU:
+        return y
+    words = y.unflatten(1, (-1, 2, SWIGLU_GROUP)).view(torch.int64)  # torch copies one element a thread
+    return words.transpose(1, 2).flatten(1).view(y.dtype)
+
+
 def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: int) -> tuple[int, int, int]:
     """M, N and K, which must be a multiple of `depth`."""
     (m, k), n = a.shape, len(b)

@@ -29,9 +29,7 @@ template <typename Integers> struct OnOffset {
 // Each sum becomes (sum - OFFSET) * its row's factor + `offset`. `factor_of` counts rows from this thread's first.
 template <typename FactorOf> DEVICE void rescale(Sums& sums, float offset, FactorOf factor_of) {
     UNROLLED for (int i = 0; i < 2 * SIXTEENS; i++) {
-        // With 20 bits, its product with OFFSET is exact.
-        const float factor = __int_as_float(__float_as_int(factor_of(8 * i)) & ~15);
-        const float shift = fmaf(-OFFSET, factor, offset);
+        const float factor = factor_of(8 * i), shift = fmaf(-OFFSET, factor, offset);  // off by under one old unit
         UNROLLED for (int c = 0; c < 16; c++) {
             float& sum = sums[i / 2][c / 2][i % 2 * 2 + c % 2];
             sum = fmaf(sum, factor, shift);

@@ -1,6 +1,7 @@
 """Questions for the GEMMs, and for the kernels that expand weights for them. Each adds one thing that can go wrong."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -33,6 +34,7 @@ class Question(NamedTuple):
     row_scales: bool = False  # that differ from row to row
     block_scales: tuple[tuple[int, ...], ...] = ((1,), (1,))  # of a and of b, each repeated along a row
     by_row: bool = False  # block scales differ from row to row instead, and multiply what is expected
+    gain: float = 1  # of every row of a, which multiplies that too
 
 
 _RISING, _ONES = tuple(1 + k // 256 for k in range(K)), (1,) * K
@@ -47,7 +49,7 @@ QUESTIONS = [
 ]
 _BY_BLOCK, _PEAKS = tuple(1 + k // 16 for k in range(64)), ((448,), (448,))
 NVFP4_QUESTIONS = [
-    # Their byte is 0x7E, which as an exponent is one half.
+    # Their byte is 0x7E, which as an exponent is one half. The gain keeps the sum within fp16.
     Question(
         "16 ones under scales of 448",
         _ONES[:16],
@@ -55,6 +57,7 @@ NVFP4_QUESTIONS = [
         16 * 448**2,
         {E8M0: (4,), INT4: (64 * 448**2,)},
         block_scales=_PEAKS,
+        gain=2**-8,
     ),
     Question("64 products of 6", (6,) * 64, (6,) * 64, 2304),
     Question("64 ones under scales that differ by row", _ONES[:64], _ONES[:64], 64, {}, WRONG_LANE, by_row=True),
@@ -83,6 +86,7 @@ def _alike(asked: Question, n: int, block: int) -> tuple[Operand, Operand, Tenso
     a_row, b_row = torch.arange(M), torch.arange(n)
     a_by_row, b_by_row = (2 ** (x * asked.by_row) for x in (a_row % 3, b_row % 5 % 3))
     a = operand(asked.a, 0.5 ** (a_row % 13), asked.block_scales[0], a_by_row)
+    a = replace(a, row_scale=a.row_scale * asked.gain)
     b = operand(asked.b, 2.0 ** (b_row % 3), asked.block_scales[1], b_by_row)
     return a, b, torch.outer(a.row_scale * a_by_row, b.row_scale * b_by_row).float()
 

@@ -11,7 +11,7 @@ def precision_input(with_comfyui: bool = False) -> io.Combo.Input:
     tooltip = f"auto keeps the format of a quantized file, and runs any other file as {DEFAULT.NAME}. "
     tooltip += " ".join(f"{name} {precision.TOOLTIP}" for name, precision in PRECISIONS.items())
     tooltip += (
-        " fastest takes whichever is the fastest on this GPU, which is 4 bits on every RTX card. 4 bits change the "
+        " fastest takes whichever is the fastest on this GPU, which is 4 bits on RTX 30, 40 and 50. 4 bits change the "
         "picture: published tests put the error of a step at 7.3% for nvfp4 and 1.05% for int8, and very small text "
         "smears."
     )

@@ -12,6 +12,7 @@ from quickdit.tests.support.demo_prompts import REQUESTS
 from quickdit.tests.support.judge import describe, ink_of
 
 STEPS = 12
+SLOW_DRAWINGS = [("exact", None), ("int8", None), ("int4-a4", 10), ("nvfp4", 10)]  # the benchmark draws them all
 both_precisions = pytest.mark.parametrize("precision", ["exact", "int8"])
 a_few_or_all = pytest.mark.parametrize("few", [4, pytest.param(None, marks=pytest.mark.slow)], ids=["a few", "all"])
 
@@ -34,8 +35,10 @@ def test_the_judge_can_say_no():
     assert describe(torch.rand(64, 64, 4))[::2] == (None, None)
 
 
-@both_precisions
-@a_few_or_all
+@pytest.mark.parametrize(
+    "precision, few",
+    [("exact", 4), ("int8", 4), *(pytest.param(*x, marks=pytest.mark.slow) for x in SLOW_DRAWINGS)],
+)
 def test_nine_in_ten_prompts_are_drawn(precision, few):
     model, wrong = load(MODEL_PATH, precision), []
     for seed, wanted in (asked := chosen(REQUESTS, few, precision)):

@@ -90,5 +90,6 @@ def test_the_largest_sums_stay_exact(precision, size):
     direction = randn(width := 12288)
     direction[-2048:] *= 1e-6
     weight = QUANTIZED[precision].quantize(randn(128, 1) * direction + randn(128, width) / 3)
-    x = weight.dequantize()[:3] * (torch.arange(width, device=DEVICE) < width - 2048) * size
+    x = weight.dequantize()[:3] * size
+    x[:, -2048:] *= 1e-5
     assert relative_error(product(fused, weight, x) / size, product(twins, weight, x) / size) < 0.002

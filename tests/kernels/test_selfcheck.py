@@ -68,6 +68,11 @@ def test_sound_kernels_pass(precision, tuning):
         assert fault_of(twins(tuning), DEVICE, check) is None
 
 
+@pytest.mark.parametrize("kernel", ["int8_gemm", "int4_gemm", "nvfp4_gemm"])
+def test_a_single_layers_answers_fit_float16(kernel):
+    assert fault_of(twins(gpu.CPU), DEVICE, Check(kernel, torch.float16, Epilogue.BIASED)) is None
+
+
 @every_tuning
 @pytest.mark.parametrize("dtype, head_dim, masked", [(torch.bfloat16, 128, False), (torch.float16, 64, True)])
 def test_sound_attention_passes(tuning, dtype, head_dim, masked):

@@ -79,6 +79,17 @@ def test_an_edit_of_any_size_survives_and_a_small_one_adds_little_noise(precisio
     assert (moved - change).std() < min(1.6 * ERRORS[precision], 0.004 + (3.5 * ERRORS[precision] * size) ** 0.5)
 
 
+@every_format
+def test_a_small_edit_survives_beside_rows_that_it_changes_wholly(precision):
+    sizes = torch.ones(1024, 1, device=DEVICE)
+    sizes[5], sizes[700] = 0.002, 0
+    before = QUANTIZED[precision].quantize(randn(1024, 1024) * sizes)
+    weight, change = before.dequantize(), randn(1024, 16) @ randn(16, 1024) / 400
+    moved = before.edited(weight + change, seeded(DEVICE, "layer")).dequantize() - weight
+    assert 0.9 < (moved * change).sum() / change.square().sum() < 1.1
+    assert relative_error(moved[[5, 700]], change[[5, 700]]) < 0.2
+
+
 @pytest.mark.parametrize("precision, bound", [("int4-a4", 0.02), ("nvfp4", 0.002)])
 def test_the_branch_takes_a_weights_largest_directions(precision, bound):
     """What is left is the branch's own rounding to INT8, which INT4's one step a row is too coarse to make up."""
