@@ -17,9 +17,7 @@ class DenseLinear(Linear):
     weight: Tensor  # [N, K]
 
     def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Vector = None) -> None:
-        x, modulation, eps = rows
-        if modulation is not None:
-            x = F.layer_norm(x, x.shape[1:], 1 + modulation, eps=eps)
+        x = rows.in_torch()
         if self.epilogue is Epilogue.SWIGLU:
             gates, ups = F.linear(x, self.weight).chunk(2, dim=1)
             torch.mul(F.silu(gates), ups, out=out)
@@ -28,6 +26,9 @@ class DenseLinear(Linear):
             out.addcmul_(F.linear(x, self.weight), vector)
         else:
             torch.mm(x, self.weight.T, out=out)
+
+    def product(self, ops: Operations, x: Tensor, n: int) -> Tensor:
+        return F.linear(x, self.weight)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Parts that are used one after another, of which as many stay on the device as a budget holds."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, closing
 from itertools import accumulate
 from typing import Any
 
@@ -91,7 +91,18 @@ class OffloadedBlocks:
         return unpacked(self._in_ram[index].placeholder, self._in_ram[index].buffer.to(self.device))
 
     def in_order(self, first: int = 0) -> AbstractContextManager[Iterator[Any]]:
-        return streamed([self._on_device.get(i) or self._in_ram[i] for i in range(first, len(self))], self.device)
+        """Each part holds until the next is asked for. Between two, a hook may have had parts moved."""
+
+        def parts(index: int) -> Generator[Any, None, None]:
+            while index < len(self):
+                placed = set(self._on_device)
+                cpu_copies = [None if i in placed else self._in_ram[i] for i in range(index, len(self))]
+                with streamed(cpu_copies, self.device) as arriving:
+                    while index < len(self) and placed == self._on_device.keys():
+                        yield next(arriving) or self._on_device[index]
+                        index += 1
+
+        return closing(parts(first))
 
     def fit(self, budget: float) -> None:
         """`budget` is for the parts that stay, and for the slots through which the others stream."""

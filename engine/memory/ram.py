@@ -38,7 +38,10 @@ class CpuCopy:
     """A record from `device` in one buffer, so that one copy brings it back."""
 
     def __init__(self, record: Tensors, device: torch.device, ram: Ram) -> None:
-        self.placeholder, self.buffer = placeholder_of(record), torch.empty(packed_bytes(record), dtype=torch.uint8)
+        self.placeholder, self.buffer = (
+            placeholder_of(record),
+            torch.empty(packed_bytes(record), dtype=torch.uint8, device="cpu"),
+        )
         self.is_page_locked = False
         self.try_to_page_lock(device, ram)
         pack_into(self.buffer, record)

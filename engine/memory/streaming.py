@@ -54,19 +54,19 @@ class _Prefetcher:
 
 
 @contextmanager
-def streamed(parts: Sequence[Tensors | CpuCopy], device: torch.device) -> Iterator[Iterator[Any]]:
-    """Each part as a record on the device, which holds until the next is asked for."""
-    prefetcher = _Prefetcher([part for part in parts if isinstance(part, CpuCopy)], device)
+def streamed(parts: Sequence[CpuCopy | None], device: torch.device) -> Iterator[Iterator[Any]]:
+    """Each part as a record on the device, which holds until the next is asked for. None stays None."""
+    prefetcher = _Prefetcher([part for part in parts if part], device)
 
-    def records() -> Iterator[Tensors]:
+    def records() -> Iterator[Tensors | None]:
         index = 0
         for part in parts:
-            if isinstance(part, CpuCopy):
+            if part:
                 yield prefetcher.receive(index)
                 prefetcher.send(index + SLOTS)
                 index += 1
             else:
-                yield part
+                yield None
 
     try:
         for index in range(SLOTS):

@@ -60,10 +60,14 @@ def run_block_(
     ops: Operations, x: Tensor, weights: BlockWeights, spans: Spans, rope: Tensor, attend: Attention
 ) -> None:
     """Updates x [S, width] in place."""
-    attended = attend(project_heads(ops, x, weights, spans, rope)).flatten(1)
+    finish_block_(ops, x, weights, spans, attend(project_heads(ops, x, weights, spans, rope)))
+
+
+def finish_block_(ops: Operations, x: Tensor, weights: BlockWeights, spans: Spans, attended: Tensor) -> None:
+    """All that follows attention, which gave [S, H, D]."""
     for rows, modulation in _chunks(spans, len(x)):
         stream = x[rows]
-        weights.out.apply(ops, Rows(attended[rows]), stream, modulation.gate1)
+        weights.out.apply(ops, Rows(attended[rows].flatten(1)), stream, modulation.gate1)
         hidden = x.new_empty(len(stream), weights.hidden)
         weights.gate_up.apply(ops, Rows(stream, modulation.scale2, EPS), hidden)
         weights.down.apply(ops, Rows(hidden), stream, modulation.gate2)

@@ -7,8 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.gemm import Epilogue
 from ...kernels.gpu import name_of, running_on
 from ...kernels.operations import FUSED, Operations, operations_for
+from ...kernels.selfcheck import Use, require
+from ..log import some
 from ..memory.offloading import OffloadedBlocks
 from ..memory.weights import OffloadedWeights
 from ..non_finite import AfterBlock, all_finite, finite_flag, raise_with_cause
@@ -19,7 +22,7 @@ from .block import project_heads, run_block_
 from .config import Config
 from .inputs import Prompt
 from .layout import Size, rope_table
-from .outer_layers import OuterLayers
+from .named_layers import NamedLayers
 from .projections import Projections
 
 OnBlock = Callable[[], None]  # called after each block; it may raise to interrupt
@@ -37,6 +40,7 @@ class Denoiser:
     ) -> None:
         """`weights` holds the outer layers, then each block."""
         self.config, self.weights, self.ops, self.selection, self.dtype = config, weights, ops, selection, dtype
+        self.layers, self.expects_calls = NamedLayers(config, weights), False
 
     @property
     def device(self) -> torch.device:
@@ -62,16 +66,32 @@ class Denoiser:
 
     def describe(self, attention: str) -> str:
         precision = self.selection.precision.NAME
+        if attention == "8bit" and self.config.exact_blocks:
+            attention += f" (exact in block {some(sorted(self.config.exact_blocks))}, as the file asks)"
         return f"precision {precision}, attention {attention}, {self.ops.name} on {name_of(self.device)}"
 
     def working_bytes(self, tokens: int, attention: str) -> int:
         """What a pass over that many tokens needs of VRAM, besides the weights and prefixes."""
         precision = self.selection.precision
         fused = self.ops.name == FUSED and not self.ops.missing_triton(precision.kernels(self.ops.tuning))
-        return memory.activation_bytes(self.config, tokens, precision, fused, attention, self.dtype) + memory.SLACK
+        for_calls = memory.bytes_for_calls(self.config, tokens, self.dtype) * self.expects_calls
+        return (
+            memory.activation_bytes(self.config, tokens, precision, fused, attention, self.dtype)
+            + for_calls
+            + memory.SLACK
+        )
 
     def key_segment_sizes(self, tokens: int, attention: str) -> list[int]:
         return memory.key_segment_sizes(self.config, tokens, attention, self.dtype)
+
+    def in_block(self, attending: Attending, block: int) -> Attending:
+        return attending._replace(kind="exact") if block in self.config.exact_blocks else attending
+
+    def require_plain_products(self) -> None:
+        """For `layers`, which run without their epilogues."""
+        uses = [Use(Epilogue.STORE, width) for width in (self.config.width, self.config.hidden)]
+        for check in self.selection.precision.checks(self.ops.tuning, self.dtype, uses):
+            require(self.ops, self.device, check)
 
     def empty_prefix(self, prompt: Prompt, attention: str) -> OffloadedBlocks:
         return OffloadedBlocks(self.key_segment_sizes(prompt.tokens, attention), self.device, self.weights.ram)
@@ -115,23 +135,23 @@ class Denoiser:
         ops: Operations,
         after_block: AfterBlock,
     ) -> None:
-        segments, outer = prompt.lay_out()[0], self.weights.fetch(0)
+        segments, outer = prompt.lay_out()[0], self.layers.outer()
         x = torch.cat(outer.embed_prefix(prompt, segments))
         rope = rope_table(torch.cat([segment.positions for segment in segments]), self.device)
-        spans = [(slice(None), outer.modulate(outer.embed_time(torch.zeros(())))[0])]
+        spans = [(slice(None), outer.modulate(outer.embed_time(0.0))[0])]
 
         def store_and_attend(block: int, projections: Projections) -> Tensor:
             q, k, v = projections.as_floats_(ops)
-            keep(block, stored_keys(ops, attending, k, v))
-            return attend_within_prefix(ops, attending, segments, block, q, k, v)
+            keep(block, stored_keys(ops, self.in_block(attending, block), k, v))
+            return attend_within_prefix(ops, self.in_block(attending, block), segments, block, q, k, v)
 
-        with self.weights.in_order(1) as blocks:
+        with self.layers.blocks() as blocks:
             for block, weights in enumerate(blocks):
                 if block < self.config.blocks - 1:
                     run_block_(ops, x, weights, spans, rope, partial(store_and_attend, block))
                 else:  # nothing reads the prefix's output, so the last block stops at its keys and values
                     _, k, v = project_heads(ops, x, weights, spans, rope).as_floats_(ops)
-                    keep(block, stored_keys(ops, attending, k, v))
+                    keep(block, stored_keys(ops, self.in_block(attending, block), k, v))
                 after_block(x)
 
     def _step(
@@ -143,11 +163,13 @@ class Denoiser:
         ops: Operations,
         after_block: AfterBlock,
     ) -> Tensor:
-        outer: OuterLayers = self.weights.fetch(0)
-        with self.weights.in_order(1) as blocks, prefix.key_segments.in_order() as key_segments:
+        outer = self.layers.outer()
+        with self.layers.blocks() as blocks, prefix.key_segments.in_order() as key_segments:
             x, (modulation, final_scale) = outer.embed_image(latent), outer.modulate(outer.embed_time(sigma))
             for block, weights in enumerate(blocks):
-                attend = partial(attend_from_target, ops, attending, next(key_segments, None), block)
+                attend = partial(
+                    attend_from_target, ops, self.in_block(attending, block), next(key_segments, None), block
+                )
                 run_block_(ops, x, weights, [(slice(None), modulation)], prefix.target_rope, attend)
                 after_block(x)
         return outer.velocity(x, final_scale, prefix.target)

@@ -115,7 +115,7 @@ def split_prompts(
     check_limits(text_length, size, references)
     all_slots = _checked_slots(slots, len(references), text_length)
     if mask is None:
-        mask = torch.ones(batch, text_length, dtype=torch.bool)
+        mask = torch.ones(batch, text_length, dtype=torch.bool, device="cpu")
     check_shape("mask", mask, [batch, text_length])
     mask = mask.cpu()
     if not ((mask == 0) | (mask == 1)).all():
@@ -129,7 +129,7 @@ def split_prompts(
 
 
 def split_sigmas(sigma: Tensor | float, batch: int) -> Tensor:
-    sigmas = torch.as_tensor(sigma, dtype=torch.float32)
+    sigmas = sigma.float() if isinstance(sigma, Tensor) else torch.tensor(sigma, dtype=torch.float32, device="cpu")
     if sigmas.shape in ((), (1,)):
         sigmas = sigmas.expand(batch)
     check_shape("sigma", sigmas, [batch])

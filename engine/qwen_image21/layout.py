@@ -22,8 +22,9 @@ class Segment(NamedTuple):
 
 def image_positions(start: int, size: Size, target: Size) -> Tensor:
     """[h * w, 3]. ComfyUI, unlike diffusers, shifts an image of the other parity half a token to centre it."""
-    rows, columns = (torch.arange(n) - (n - n // 2) + (n % 2 - t % 2) / 2 for n, t in zip(size, target, strict=True))
-    return torch.cartesian_prod(torch.tensor([float(start)]), rows, columns)
+    first = torch.tensor([start], dtype=torch.float32, device="cpu")
+    indices = (torch.arange(n, dtype=first.dtype, device=first.device) - (n - n // 2) for n in size)
+    return torch.cartesian_prod(first, *(i + (len(i) % 2 - t % 2) / 2 for i, t in zip(indices, target, strict=True)))
 
 
 def lay_out(mask: Tensor, sizes: Sequence[Size], slots: Sequence[int], target: Size) -> tuple[list[Segment], Tensor]:
@@ -46,7 +47,9 @@ def lay_out(mask: Tensor, sizes: Sequence[Size], slots: Sequence[int], target: S
 def rope_table(positions: Tensor, device: torch.device) -> Tensor:
     """[S, 3] -> fp32 [S, D / 2, 2]: the cosine and sine for each pair of channels."""
     positions = positions.to(device)
-    frequencies = [(THETA ** -(torch.arange(0, n, 2, dtype=torch.float64) / n)).float().to(device) for n in AXES]
+    frequencies = [
+        (THETA ** -(torch.arange(0, n, 2, dtype=torch.float64, device="cpu") / n)).float().to(device) for n in AXES
+    ]
     angles = torch.cat([positions[:, axis, None] * frequency for axis, frequency in enumerate(frequencies)], dim=1)
     return torch.stack([angles.cos(), angles.sin()], dim=-1)
 

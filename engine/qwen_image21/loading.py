@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,6 +68,8 @@ def open_denoiser(
 
     with open_model_file(files) as checkpoint:
         config = read_config(checkpoint)
+        if choices.attention != "auto":
+            config = replace(config, exact_blocks=frozenset())
         if not choices.names_precision or PRECISIONS[choices.precision].QUANTIZES:
             check_quantizable(checkpoint, config)
         ops = ops or operations_for(device)

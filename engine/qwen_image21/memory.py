@@ -30,9 +30,13 @@ def key_segment_sizes(config: Config, tokens: int, attention: str, dtype: torch.
     """Of one prompt's stored keys and values, block by block."""
     if not tokens:
         return []
-    if attention == "8bit":
-        return [size_of(key_regions(config.heads, tokens, HEAD_DIM))] * config.blocks
-    return [2 * tokens * config.width * dtype.itemsize] * config.blocks
+    in_8_bits, exact = size_of(key_regions(config.heads, tokens, HEAD_DIM)), 2 * tokens * config.width * dtype.itemsize
+    return [in_8_bits if attention == "8bit" and i not in config.exact_blocks else exact for i in range(config.blocks)]
+
+
+def bytes_for_calls(config: Config, tokens: int, dtype: torch.dtype) -> int:
+    """More for an unmerged LoRA: the gates and ups, its own result for them, that scaled, and their sum."""
+    return 7 * min(tokens, CHUNK_ROWS) * config.hidden * dtype.itemsize
 
 
 def activation_bytes(
@@ -43,6 +47,7 @@ def activation_bytes(
     expanded = 2 * config.hidden * config.width * precision.EXPANDS  # the largest weight, as INT8
     if not fused:
         return (8 * tokens * config.width + 4 * chunk) * 4 + 20 * expanded
-    attending = (8 if attention == "8bit" else 11) * tokens * config.width  # exact attention joins prefix and target
+    # Exact attention joins prefix and target.
+    attending = (8 if attention == "8bit" and not config.exact_blocks else 11) * tokens * config.width
     mlp = 2 * tokens * config.width + precision.HIDDEN_COPIES * chunk
     return max(attending, mlp) * dtype.itemsize + expanded

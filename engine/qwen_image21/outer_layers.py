@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -38,17 +39,27 @@ class OuterLayers(Tensors):
     modulation: Tensor
     final_modulation: Tensor
     image_out: Tensor
+    calls: Any = None  # a function for some of the fields, in place of `own_result`
+
+    def own_result(self, field: str, x: Tensor) -> Tensor:
+        weight = getattr(self, field)
+        if weight.ndim == 2:
+            return F.linear(x.to(weight), weight)
+        return F.rms_norm(x.to(weight.device).float(), weight.shape, weight.float() + 1, EPS).to(weight.dtype)
+
+    def _layer(self, field: str, x: Tensor) -> Tensor:
+        call = self.calls and self.calls.get(field)
+        return call(x[None])[0].to(x) if call else self.own_result(field, x)
 
     def embed_text(self, context: Tensor) -> Tensor:
         """[T, C] -> [T, width]."""
-        context = context.to(self.text_in)
-        normed = F.rms_norm(context.float(), context.shape[1:], self.text_norm.float() + 1, EPS).to(context.dtype)
-        return F.linear(F.gelu(F.linear(normed, self.text_in), approximate="tanh"), self.text_out)
+        normed = self._layer("text_norm", context.to(self.text_in))
+        return self._layer("text_out", F.gelu(self._layer("text_in", normed), approximate="tanh"))
 
     def embed_image(self, latent: Tensor) -> Tensor:
         """[channels, h, w] -> [h * w, width]."""
         # Contiguous, since cuBLAS picks its algorithm, and so its bits, by layout and alignment.
-        return F.linear(latent.to(self.image_in).flatten(1).T.contiguous(), self.image_in)
+        return self._layer("image_in", latent.to(self.image_in).flatten(1).T.contiguous())
 
     def embed_prefix(self, prompt: Prompt, segments: Sequence[Segment]) -> list[Tensor]:
         return [
@@ -58,21 +69,25 @@ class OuterLayers(Tensors):
             for s in segments
         ]
 
-    def embed_time(self, sigma: Tensor) -> Tensor:
+    def embed_time(self, sigma: Tensor | float) -> Tensor:
         """A scalar noise level -> [width]."""
-        sigma = sigma.to(self.time_in.device, torch.float32)
+        sigma = torch.as_tensor(sigma, dtype=torch.float32, device=self.time_in.device)
         dtype, half = self.time_in.dtype, TIME_FEATURES // 2
         time = ((sigma * 1000).to(dtype) / 1000).float()  # rounded twice, as ComfyUI does
-        angles = 1000 * time * torch.exp(-math.log(10000) * torch.arange(half, device=sigma.device) / half)
+        angles = (
+            1000
+            * time
+            * torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float32, device=sigma.device) / half)
+        )
         features = torch.cat([angles.cos(), angles.sin()]).to(dtype)
-        return F.linear(F.silu(F.linear(features, self.time_in)), self.time_out)
+        return self._layer("time_out", F.silu(self._layer("time_in", features)))
 
     def modulate(self, time: Tensor) -> tuple[Modulation, Tensor]:
         """`embed_time`'s result -> the blocks' modulation, and the last norm's [width]."""
         embedded = F.silu(time)
-        scale1, gate1, scale2, gate2 = F.linear(embedded, self.modulation).chunk(4)
-        return Modulation(scale1, gate1.tanh(), scale2, gate2.tanh()), F.linear(embedded, self.final_modulation)
+        scale1, gate1, scale2, gate2 = self._layer("modulation", embedded).chunk(4)
+        return Modulation(scale1, gate1.tanh(), scale2, gate2.tanh()), self._layer("final_modulation", embedded)
 
     def velocity(self, x: Tensor, final_scale: Tensor, size: tuple[int, int]) -> Tensor:
         """[h * w, width] -> [channels, h, w]."""
-        return F.linear(F.layer_norm(x, x.shape[1:], 1 + final_scale, eps=EPS), self.image_out).T.unflatten(1, size)
+        return self._layer("image_out", F.layer_norm(x, x.shape[1:], 1 + final_scale, eps=EPS)).T.unflatten(1, size)

@@ -20,7 +20,7 @@ Room = Callable[[], float]  # how many more bytes of VRAM the cache may take now
 
 @dataclass(eq=False)
 class Entry:
-    signature: object  # of its prompt, and of the attention that made it
+    signature: object  # of its prompt, and of the attention and the calls that made it
     content: bytes
     key_segments: OffloadedBlocks
     lasting: bool
@@ -57,6 +57,10 @@ class PrefixCache:
     def _weights(self) -> object:
         return self._denoiser.weights.version, self._denoiser.device
 
+    def _maker(self, attending: Attending) -> object:
+        """Calls count by their layers' names, since a node may put its hooks on anew for each step."""
+        return attending.identity, frozenset(self._denoiser.layers.calls)
+
     def drop_stale(self) -> None:
         if self._made_from != self._weights():
             self._entries, self._made_from = [], self._weights()
@@ -65,7 +69,7 @@ class PrefixCache:
         """Even within a job the content is compared, since a wrapper may change it from step to step."""
         self.drop_stale()
         signature, content = prompt.content()
-        entries = [entry for entry in reversed(self._entries) if entry.signature == (signature, attending.identity)]
+        entries = [entry for entry in reversed(self._entries) if entry.signature == (signature, self._maker(attending))]
         for entry in entries:
             if entry.content_on_device is not None and torch.equal(entry.content_on_device.to(content), content):
                 return entry
@@ -75,9 +79,8 @@ class PrefixCache:
     def prefill(self, prompt: Prompt, attending: Attending, room: Room, on_block: OnBlock) -> Entry:
         key_segments = self._denoiser.empty_prefix(prompt, attending.kind)
         signature, content = prompt.content()
-        entry = Entry(
-            (signature, attending.identity), _in_ram(content), key_segments, attending.owner is None, self._step
-        )
+        lasting = attending.owner is None and not self._denoiser.layers.calls  # we cannot tell when theirs change
+        entry = Entry((signature, self._maker(attending)), _in_ram(content), key_segments, lasting, self._step)
         self._trim(self.budget - entry.nbytes, MOST_ENTRIES - 1)
         self._place(entry, room)
         self._denoiser.prefill(prompt, attending, key_segments, on_block)
@@ -135,6 +138,10 @@ class PrefixCache:
             if self.nbytes > budget or len(self._entries) > count:
                 self._entries.remove(entry)
 
+    def drop_passing(self) -> None:
+        """Those that other nodes' code took part in."""
+        self._entries = [entry for entry in self._entries if entry.lasting]
+
     def drop_idle(self) -> None:
         self._trim(0, 0)
 
@@ -143,7 +150,8 @@ class PrefixCache:
 
     def end_job(self) -> None:
         self._step += 2
-        self._entries = [entry for entry in self._entries if entry.lasting and entry.nbytes <= self.budget]
+        self.drop_passing()
+        self._entries = [entry for entry in self._entries if entry.nbytes <= self.budget]
         self._trim(self.budget, MOST_ENTRIES)
         for entry in self._entries:
             entry.content_on_device, entry.ropes = None, {}

@@ -11,7 +11,7 @@ GROUP = 256  # channels that ConvRot mixes
 @cache
 def convrot_factor(device: torch.device, dtype: torch.dtype) -> Tensor:
     """[16, 16]. Its Kronecker square is ConvRot's matrix: symmetric, its own inverse, and not Sylvester's."""
-    base = (torch.ones(4, 4) - 2 * torch.eye(4).flip(0)) / 2
+    base = 0.5 - torch.eye(4, device="cpu").flip(0)
     return torch.kron(base, base).to(device, dtype)
 
 
@@ -40,7 +40,7 @@ def transpose_groups(x: Tensor) -> Tensor:
 @cache
 def sylvester(size: int, device: torch.device) -> Tensor:
     """bf16 [size, size] of +1 and -1. Left unnormalized to stay exact: it scales a dot product by `size`."""
-    matrix = torch.ones(1, 1)
+    matrix = torch.ones(1, 1, device="cpu")
     while len(matrix) < size:
-        matrix = torch.kron(matrix, torch.tensor([[1.0, 1.0], [1.0, -1.0]]))
+        matrix = torch.kron(matrix, matrix.new_tensor([[1.0, 1.0], [1.0, -1.0]]))
     return matrix.to(device, torch.bfloat16)

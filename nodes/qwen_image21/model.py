@@ -162,5 +162,7 @@ def prepare_job(prepare: Any, patcher: Any, noise_shape: Sequence[int], conds: d
         options, options.get(ATTENTION_OPTION, patcher.model.denoiser.selection.attention), 0, 1
     ).kind
     patcher.model.weights_cap = math.inf  # should the last job have ended without `cleanup`
-    patcher.model.job = _Job(attention, cache_device(options, attention), has_hooks(options), tuple(prefixes))
+    is_hooked = has_hooks(options, patcher.model.denoiser.config.blocks)
+    patcher.model.denoiser.expects_calls = patcher.may_hook_layers()
+    patcher.model.job = _Job(attention, cache_device(options, attention), is_hooked, tuple(prefixes))
     return prepare(patcher, noise_shape, conds, *args, **kwargs)

@@ -8,15 +8,16 @@ import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor, nn
 
+from ...engine.log import some
 from ...engine.qwen_image21.attention import Attending
 from ...engine.qwen_image21.denoiser import Denoiser
 from ...engine.qwen_image21.inputs import Prompt, check_shape, split_prompts
+from ...engine.qwen_image21.named_layers import HEAD_NORMS
 from ...engine.qwen_image21.uncached import WholeSequence
 from ..common.job_report import last_job
 from ..common.messages import show, warn
-from ..common.refusals import refuse
-from .hooks import HookedSequence, attending_for, has_hooks
-from .layers import add_placeholders
+from .hooks import IGNORED, HookedSequence, attending_for, has_hooks
+from .layers import StockLayers
 from .prefix_cache import ComfyUICache, cache_device
 
 ATTENTION_OPTION = "quickdit_attention"  # in transformer_options; it overrules the loader's input
@@ -31,8 +32,13 @@ class DenoiserModule(nn.Module):
     def __init__(self, denoiser: Denoiser) -> None:
         super().__init__()
         self.dtype, self._denoiser, self.cache = denoiser.dtype, denoiser, ComfyUICache(denoiser)
+        self.inner_dim, self.out_channels = denoiser.config.width, denoiser.config.channels  # as stock's has
         self._last_sigma: float | None = None
-        add_placeholders(self, denoiser.config, denoiser.dtype)
+        self.stock_layers = StockLayers(self, denoiser)
+
+    def reset_prefix_cache(self, _enabled: bool) -> None:
+        """Stock's method. A node calls it when its hooks change within a job."""
+        self.cache.drop_passing()
 
     def end_job(self) -> None:
         self.cache.end_job()
@@ -65,8 +71,30 @@ class DenoiserModule(nn.Module):
         **_ignored_by_stock_too: Any,
     ) -> Tensor:
         if control is not None:
-            refuse("Apply ControlNet on Qwen-Image-2.1, which takes Fun ControlNet as a model patch")
-        denoiser, options, references = self._denoiser, transformer_options, ref_latents or []
+            warn(f"{IGNORED} Apply ControlNet. For this model, use Fun ControlNet, which is a model patch.")
+        layers, calls = self._denoiser.layers, self.stock_layers.changed()
+        # Stock calls the norms of q and k only for an attn1_patch, and so do we.
+        norms = [name for name in calls if name.endswith(tuple(HEAD_NORMS))]
+        if norms and not transformer_options.get("patches", {}).get("attn1_patch"):
+            warn(f"{IGNORED} hooks on these layers: {some(norms)}")
+        if calls:
+            self._denoiser.require_plain_products()
+        before, layers.calls = layers.calls, calls
+        try:
+            return self._velocity(x, timestep, context, ref_latents or [], image_slots, transformer_options)
+        finally:
+            layers.calls = before
+
+    def _velocity(
+        self,
+        x: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        references: list[Tensor],
+        image_slots: list[int] | None,
+        options: dict[str, Any],
+    ) -> Tensor:
+        denoiser = self._denoiser
         check_shape("the latent", x, ["B", denoiser.config.channels, "h", "w"], ". Is it from this model's VAE?")
         slots = (image_slots or [])[: len(references)]  # as stock does
         prompts = split_prompts(denoiser.config, context, x.shape[2:], references, slots, mask=None)
@@ -75,7 +103,7 @@ class DenoiserModule(nn.Module):
         attendings = [attending_for(options, attention, row, len(x)) for row in range(len(x))]
         self._tell_of_selection(attendings[0], attention)
 
-        if has_hooks(options):
+        if has_hooks(options, denoiser.config.blocks):
             self._tell_of_prefix("A model patch turned the prompt cache off, so each step takes longer.", show)
             return HookedSequence(denoiser, prompts, timestep, attention, x, options).velocity(x, _on_block).to(x)
         device_option = cache_device(options, attendings[0].kind)
@@ -113,3 +141,5 @@ class DenoiserModule(nn.Module):
         used = attending.kind if attending.owner is None else "from another node"
         sizes = f"Weights: {weights.nbytes / GIB:.2f} GiB, {weights.streamed_bytes / GIB:.2f} GiB in RAM"
         last_job.current().update(selection=f"Qwen-Image-2.1: {self._denoiser.describe(used)}", weights=sizes)
+        if calls := self._denoiser.layers.calls:
+            last_job.current()["layers"] = f"{len(calls)} layers ran through another node's code, as for a bypass LoRA"

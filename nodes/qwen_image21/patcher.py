@@ -7,8 +7,11 @@ import comfy.model_management
 import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import WrappersMP
 
-from ..common.refusals import check_patcher, is_inside_denoiser, refuse
+from ..common.messages import warn
+from ..common.refusals import refuse
+from .hooks import IGNORED
 from .lora import PREFIX, checked_patches, edits_of
 
 
@@ -30,9 +33,28 @@ class QuickDiTPatcher(ModelPatcher):
         cache.fit(budget - (weights.slots_if_streamed if job.cache_device == "gpu" else weights.nbytes))
         weights.fit(min(budget - cache.resident_bytes, self.model.weights_cap))
 
+    def _refuse_others_changes(self) -> None:
+        if hooked := [key for patches in self.hook_patches.values() for key in patches]:
+            refuse("hook LoRAs, which the Create Hook nodes make", hooked)
+        if self.weight_wrapper_patches:
+            refuse("weight wrappers, which some LoRA and quantizing nodes add", self.weight_wrapper_patches)
+        for name in self.object_patches:
+            self._check_object_patch(name)
+
+    def _check_object_patch(self, name: str) -> None:
+        layer = name.removeprefix(PREFIX).removesuffix(".forward")
+        if name.split(".")[0] == "diffusion_model" and layer not in self.model.diffusion_model.stock_layers.names:
+            refuse("replacing a part of the model, as block caches and some attention nodes do", [name])
+
+    def may_hook_layers(self) -> bool:
+        """Before a job, to keep VRAM for that. A wrapper may put hooks on for one call, but ComfyUI's caches do not."""
+        wrappers = self.wrappers.get(WrappersMP.DIFFUSION_MODEL, {}).keys() - {"easycache"}
+        patched = any(name.startswith(PREFIX) for name in self.object_patches)
+        return bool(self.injections or wrappers or patched or "model_function_wrapper" in self.model_options)
+
     def _bring_up_to_date(self, budget: float | None = None) -> None:
         """By default within the VRAM that the weights have."""
-        check_patcher(self)
+        self._refuse_others_changes()
         denoiser, weights = self.model.denoiser, self.model.denoiser.weights
         weights.set_edits(edits_of(self.patches, denoiser.config))
         (cache := self.model.diffusion_model.cache).drop_stale()
@@ -88,17 +110,22 @@ class QuickDiTPatcher(ModelPatcher):
         super().cleanup()
 
     def add_object_patch(self, name: str, obj: object) -> None:
-        if is_inside_denoiser(name):  # now, because applying it would fail on a missing attribute before `pre_run`
-            refuse("object patches", [name])
+        if name.rpartition(".")[0] == "diffusion_model" and isinstance(obj, str):  # stock's module reads no such text
+            return warn(f"{IGNORED} the setting {name}, which a node made for another kind of model.")
+        self._check_object_patch(name)  # now, because applying it would fail on a missing attribute before `pre_run`
         super().add_object_patch(name, obj)
+
+    def set_model_compute_dtype(self, dtype: torch.dtype | None) -> None:
+        if dtype not in (None, own := self.model.denoiser.dtype):
+            warn(f"QuickDiT ignores Model Compute Dtype, and computes in {own}. For float32, start with --fp32-unet.")
 
     def add_wrapper_with_key(self, wrapper_type: str, key: str | None, wrapper: object) -> None:
         if key == "torch.compile":
-            refuse("torch.compile, which its fused kernels do not need")
+            refuse("torch.compile, as by TorchCompileModel, which its fused kernels do not need")
         super().add_wrapper_with_key(wrapper_type, key, wrapper)
 
     def patch_weight_to_device(self, key: str, *_args: Any, **_kwargs: Any) -> NoReturn:
-        refuse("reading or patching a weight", [key])
+        refuse("reading or patching a weight, as nodes that train or export a model do", [key])
 
     def model_state_dict(self, filter_prefix: str | None = None) -> dict[str, Any]:
         if filter_prefix == PREFIX:  # as asked for their values; the rest of ComfyUI wants only names and shapes
@@ -106,7 +133,7 @@ class QuickDiTPatcher(ModelPatcher):
         return super().model_state_dict(filter_prefix)
 
     def get_key_patches(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        refuse("merging models")
+        refuse("merging models, as the ModelMerge nodes do")
 
     def state_dict_for_saving(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        refuse("saving the model")
+        refuse("saving the model, as ModelSave and Save Checkpoint do")

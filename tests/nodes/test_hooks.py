@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from quickdit.tests.support.measures import relative_error
-from quickdit.tests.support.small_jobs import EDIT, graph, hooked, sampled_by_diffusers
+from quickdit.tests.support.small_jobs import EDIT, graph, hooked, patched, sampled_by_diffusers
 from quickdit.tests.support.workflows import through
 
 BATCHED = {"cfg": 4.0, "batch": 2, **EDIT}
@@ -23,6 +23,8 @@ def changed(oracle, kind):
         ]
     elif kind.startswith("no positions"):
         handles = [oracle.pos_embed.register_forward_hook(lambda _, __, turns: torch.ones_like(turns))]
+    elif kind == "attn1_patch of one block":
+        handles = [oracle.transformer_blocks[1].attn.to_v.register_forward_hook(lambda _, __, x: x / 2)]
     elif kind.startswith("halve"):
         handles = [b.attn.to_out[0].register_forward_hook(lambda _, __, x: x / 2) for b in oracle.transformer_blocks]
     elif kind == "own blocks":
@@ -47,6 +49,9 @@ def changed(oracle, kind):
         "add in place of block 0",
         "halve attention",
         "halve each block's attention",
+        "halve values",
+        "no positions for q and k",
+        "attn1_patch of one block",
     ],
 )
 def test_a_patch_changes_the_picture_as_it_would_in_diffusers(comfyui, oracle, kind):
@@ -120,3 +125,21 @@ def test_easycache_skips_steps_and_spoils_no_later_job(comfyui):
     assert int(re.search(r"skipped (\d+)/12", result.log)[1]) > 0
     assert not torch.equal(result.latent(), expected)
     assert torch.equal(comfyui.run(graph(steps=12)).latent(), expected)
+
+
+def test_an_attn1_patch_sees_the_whole_batch_and_sequence(comfyui):
+    log = comfyui.run(hooked("halve values", **BATCHED)).log
+    assert "attn1_patch: [4, 2, 69, 128], [1, 1, 69, 64, 2, 2], [33, 69]" in log
+
+
+def test_an_eviction_inside_a_patch_frees_the_blocks_and_leaves_one_copy(comfyui):
+    result = comfyui.run(hooked("evict after the input", steps=1))
+    assert "2 blocks freed, 0 bytes loaded; 0 more blocks than before" in result.log
+    assert torch.equal(result.latent(), comfyui.run(graph(steps=1)).latent())
+
+
+@pytest.mark.parametrize("kind, named", [("double block", "dit ('double_block', 0)"), ("control", "Apply ControlNet")])
+def test_what_stock_ignores_is_ignored_with_a_notice(comfyui, kind, named):
+    result = comfyui.run(patched(kind))
+    assert torch.equal(result.latent(), comfyui.run(graph()).latent())
+    assert ["Qwen-Image-2.1 ignores" in text and named in text for text in result.warnings] == [True]

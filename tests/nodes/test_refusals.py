@@ -33,8 +33,11 @@ def merged():
     }
 
 
+def with_change(layer, kind):
+    return through(graph(), "StandInLayerChange", layer=layer, kind=kind)
+
+
 ROUTES = {
-    "bypass LoRAs": lambda: through(graph(), "LoraLoaderBypassModelOnly", **LORA),
     "hook LoRAs": with_hook_lora,
     "saving the model": lambda: graph() | {"save": node("ModelSave", model=["model", 0], filename_prefix="saved")},
     "reading the weights": lambda: (
@@ -47,13 +50,14 @@ ROUTES = {
     ),
     "merging models": merged,
     "torch.compile": lambda: through(graph(), "TorchCompileModel", backend="inductor"),
-    "model patches (attn1_patch)": lambda: small_jobs.patched("attn1_patch", steps=1),
-    "block replacements (dit ('double_block', 0))": lambda: small_jobs.patched("double block", steps=1),
-    "model patches": lambda: small_jobs.hooked("attn1_patch of one block", steps=1),
     "a post_input patch that changes the number": lambda: small_jobs.hooked("drop a token", steps=1),
     "a patch that makes the position embeddings": lambda: small_jobs.hooked("shear", steps=1),
-    "object patches": lambda: small_jobs.patched("object patch", steps=1),
-    "Apply ControlNet": lambda: small_jobs.patched("control", steps=1),
+    "replacing a part of the model": lambda: small_jobs.patched("object patch", steps=1),
+    "an attn1_patch that changes the number": lambda: small_jobs.hooked("drop a key", steps=1),
+    "hooks on a whole block": lambda: with_change("transformer_blocks.1.img_mlp", "halve its input"),
+    "giving a layer another weight": lambda: with_change(LAYER, "another weight"),
+    "giving a layer another weight or a bias": lambda: with_change("img_in", "a bias"),
+    "writing into a layer's weight": lambda: with_change(LAYER, "write its weight"),
     "weight wrappers": lambda: small_jobs.patched("weight wrapper", steps=1),
 }
 

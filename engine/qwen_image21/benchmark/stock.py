@@ -110,7 +110,7 @@ class Stock:
             for s in segments
         ]
         x, rope = torch.cat(parts)[None], _rotations(torch.cat([s.positions for s in segments]), context.device)
-        modulation, _ = self._outer.modulate(self._outer.embed_time(torch.zeros(())))
+        modulation, _ = self._outer.modulate(self._outer.embed_time(0.0))
         for index in range(self._config.blocks * self._repeats):
             self._block_(index, x, modulation, rope, partial(self._store_and_attend, prefix, segments))
         return prefix

@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from quickdit.engine.qwen_image21.attention import Attending
-from quickdit.engine.qwen_image21.inputs import Prompt
+from quickdit.engine.qwen_image21.inputs import Prompt, split_prompts
 from quickdit.engine.qwen_image21.loading import load_denoiser
+from quickdit.engine.qwen_image21.model import Model
 from quickdit.engine.qwen_image21.prefix_cache import MOST_ENTRIES, PrefixCache
 from quickdit.engine.qwen_image21.uncached import WholeSequence
 from quickdit.tests.support.devices import DEVICE, randn
@@ -143,3 +144,22 @@ def test_any_sequence_of_prompts_loras_evictions_and_interrupts_gives_a_fresh_mo
             cache.end_job()
             assert cache.nbytes <= cache.budget
     assert 0 < cache.prefills < steps
+
+
+def test_under_auto_a_block_without_the_files_8_bit_hint_attends_exactly(weights, saved):
+    hint = torch.tensor(list(b'{"attention": "comfy_kitchen_int8"}'), dtype=torch.uint8)
+    path, blocks = saved(weights | {"transformer_blocks.0.attn.comfy_attention.config": hint}), []
+    context, references, latent = torch.randn(1, 5, CONTEXT_DIM), [torch.randn(1, 64, 2, 2)], torch.randn(1, 64, 3, 4)
+    for attention, in_8_bits in (("auto", 1), ("8bit", 2)):
+        denoiser = load_denoiser(path, "int8", attention, "cpu")
+        attend = denoiser.ops.attend
+        denoiser.ops = replace(denoiser.ops, attend=lambda *x, attend=attend: blocks.append(attend(*x)))
+        prefix = (model := Model(denoiser)).prefill(context, (3, 4), references)
+        blocks.clear()
+        cached = model.step(prefix, latent, 0.5)
+        assert len(blocks) == in_8_bits and ("exact in block 1" in repr(model)) == (attention == "auto")
+        segments = prefix._rows[0].key_segments
+        assert sum(segments.fetch(block).nbytes for block in range(2)) == pytest.approx(segments.nbytes, rel=0.02)
+        prompts = split_prompts(denoiser.config, context, (3, 4), references, [], None)
+        whole = WholeSequence(denoiser, prompts, torch.tensor([0.5]), lambda _: Attending("8bit"))
+        assert torch.equal(whole.velocity(latent, lambda: None), cached)

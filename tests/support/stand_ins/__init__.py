@@ -1,6 +1,17 @@
 """A node pack for tests."""
 
-from . import attention, hooks, loading, ltx, memory, newer_comfyui, qwen
+from . import attention, hooks, layers, loading, ltx, memory, newer_comfyui, qwen, sweep
 from .registry import NODE_CLASS_MAPPINGS
 
-__all__ = ["NODE_CLASS_MAPPINGS", "attention", "hooks", "loading", "ltx", "memory", "newer_comfyui", "qwen"]
+__all__ = [
+    "NODE_CLASS_MAPPINGS",
+    "attention",
+    "hooks",
+    "layers",
+    "loading",
+    "ltx",
+    "memory",
+    "newer_comfyui",
+    "qwen",
+    "sweep",
+]

@@ -1,5 +1,6 @@
 """What other people's nodes do through stock's hooks."""
 
+import gc
 import logging
 
 import comfy.model_management
@@ -58,6 +59,11 @@ def _halved_attention(_original, q, k, v, heads, **options):
     return attention_pytorch(q, k, v, heads, **options) / 2  # 0.30's choice for a CPU misreads a bool mask
 
 
+def _halved_values(q, k, v, pe, attn_mask, extra_options):
+    logging.info("attn1_patch: %s, %s, %s", list(q.shape), list(pe.shape), extra_options["img_slice"])
+    return {"v": v / 2}
+
+
 @node("MODEL", model="MODEL", kind="STRING")
 def StandInHook(model, kind):
     model = model.clone()
@@ -96,6 +102,20 @@ def StandInHook(model, kind):
         comfy.model_management.load_models_gpu(loaded)
         return forward(*args, **kwargs)
 
+    def evict_and_count(_args):
+        """As a VAE does inside a patch. On the CPU, a part that is in RAM is one buffer of bytes."""
+
+        def blocks_alive():
+            gc.collect()
+            return sum(type(x).__name__ == "BlockWeights" and not x.q_norm.is_meta for x in gc.get_objects())
+
+        before, loaded = blocks_alive(), comfy.model_management.loaded_models(only_currently_used=True)
+        model.partially_unload(model.offload_device, 1e30)
+        evicted = before - blocks_alive(), model.loaded_size()
+        comfy.model_management.load_models_gpu(loaded)
+        logging.info("%d blocks freed, %d bytes loaded; %d more blocks than before", *evicted, blocks_alive() - before)
+        return {}
+
     {
         "nothing": lambda: post_input(lambda args: {}),
         "add to the input": lambda: post_input(add_nine_ones),
@@ -117,8 +137,12 @@ def StandInHook(model, kind):
             for i in range(blocks)
         ],
         "attn1_patch of one block": lambda: model.set_model_patch_replace(
-            with_options(patches={"attn1_patch": [print]}), "dit", "single_block", 1
+            with_options(patches={"attn1_patch": [_halved_values]}), "dit", "single_block", 1
         ),
+        "halve values": lambda: model.set_model_attn1_patch(_halved_values),
+        "no positions for q and k": lambda: model.set_model_attn1_patch(lambda *_, pe, **__: no_positions({"pe": pe})),
+        "drop a key": lambda: model.set_model_attn1_patch(lambda q, k, v, **_: {"k": k[:, :, 1:], "v": v[:, :, 1:]}),
+        "evict after the input": lambda: post_input(evict_and_count),
         "evict": lambda: model.add_wrapper(WrappersMP.DIFFUSION_MODEL, evicting),
     }[kind]()
     return model

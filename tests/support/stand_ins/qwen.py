@@ -183,7 +183,6 @@ def StandInPatch(model, kind):
         "short of memory": lambda: model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, short_of_memory),
         "double velocity": lambda: model.add_wrapper(WrappersMP.DIFFUSION_MODEL, double_velocity),
         "control": lambda: model.set_model_unet_function_wrapper(with_control),
-        "attn1_patch": lambda: model.set_model_attn1_patch(fail),
         "double block": lambda: model.set_model_patch_replace(fail, "dit", "double_block", 0),
         "out of memory": lambda: observe("attend", exhaust_memory),
         "object patch": lambda: model.add_object_patch("diffusion_model.transformer_blocks.0.attn.forward", fail),
