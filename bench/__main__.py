@@ -16,7 +16,7 @@ from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
 from ..kernels.gpu import resolve_device
 from ..tests.support.random_weights import quantized_by_kitchen, random_weights, write
-from . import attention, precisions, qwen
+from . import attention, bypass_lora, precisions, qwen
 from .backends import require_both_sides_kernels
 from .ceilings import shares_of_ceilings
 from .edit_again import edit_again
@@ -27,11 +27,11 @@ from .rtx_race import rtx_race
 from .soak import soak
 
 ON_GPU = (
-    *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "ceilings"),
+    *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "bypass", "ceilings"),
     *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak"),
 )
 ON_CPU = ("accuracy", "pictures", "cpu")
-RACE_STOCK = ("speed", "errors", "precisions")
+RACE_STOCK = ("speed", "errors", "precisions", "bypass")
 READ_INT8_FILE = ("four-bits", "small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
 Tables = Iterator[tuple[str, list[Row]]]
 
@@ -59,6 +59,8 @@ def _side_by_side(
                 )
             if weights == "plain" and "precisions" in parts:
                 yield "precisions", precisions.beside_stock(config, field[qwen.PEER], bf16_path, device)
+            if weights == "plain" and "bypass" in parts:
+                yield "a bypass LoRA", bypass_lora.beside_stock(config, int8, bf16_path, device)
             del field
         if weights == "plain" and writes_int8:
             write(int8, int8_path)

@@ -17,7 +17,7 @@ from ..tests.support.random_weights import random_lora, write
 from .measure import peak_ram_gib
 
 STEPS = 25
-LORA, RANK = "lora.safetensors", 64
+LORA, RANK, BYPASS = "lora.safetensors", 64, "as a bypass LoRA: "
 
 
 def _step_ms(result: Any) -> float:
@@ -36,6 +36,9 @@ def whole_jobs(config: Config, bf16_path: Path, int8_path: Path) -> list[Row]:
         (f"a rank-{RANK} LoRA is added", int8_path, 1.0),
         ("new seed", int8_path, 1.0),
         ("its strength changes", int8_path, 0.5),
+        (f"{BYPASS}it is added", int8_path, 1.0),
+        (f"{BYPASS}new seed", int8_path, 1.0),
+        (f"{BYPASS}its strength changes", int8_path, 0.5),
         ("bf16 file, never hashed", bf16_path, None),
         (f"a rank-{RANK} LoRA is added", bf16_path, 1.0),
         ("its strength changes", bf16_path, 0.5),
@@ -49,7 +52,8 @@ def whole_jobs(config: Config, bf16_path: Path, int8_path: Path) -> list[Row]:
             sampling = {"text": workload.text, "side": 16 * workload.side, "steps": STEPS, "seed": seed}
             graph = workflows.sample_file(path.name, config.context_dim, sha256=pins[path], **sampling)
             if strength:
-                graph = workflows.through(graph, "LoraLoaderModelOnly", lora_name=LORA, strength_model=strength)
+                loader = "LoraLoaderBypassModelOnly" if name.startswith(BYPASS) else "LoraLoaderModelOnly"
+                graph = workflows.through(graph, loader, lora_name=LORA, strength_model=strength)
             result = comfyui.run(graph)
             if result.error or result.warnings or not result.latent().isfinite().all():
                 raise SystemExit(f"ComfyUI's job failed: {result.error or result.warnings}\n{result.log}")
