@@ -1,10 +1,7 @@
 """ComfyUI's weight patches as edits that the engine merges, by ComfyUI's own maths."""
 
-import logging
 import re
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import comfy.lora
@@ -14,10 +11,10 @@ from torch import Tensor
 
 from ...engine.log import some
 from ...engine.qwen_image21.config import Config, halves_of
-from ..common.messages import warn
-from .dropped_keys import take_dropped_keys
+from ..common.complaints import complaints
+from ..common.lora_checks import PREFIX, is_setting, name_of
 
-PREFIX, SUFFIX = "diffusion_model.", ".weight"
+SUFFIX = ".weight"
 OLDER_WIDTH = 3072
 # How an error about shapes gives away a weight of that model: by its width, or by its number of elements.
 OLDER_SIZES = {OLDER_WIDTH * other for other in (1, 64, 256, 3072, 6144, 12288)}
@@ -43,19 +40,15 @@ def onto_fused_mlp(key: Any, config: Config) -> Any:
 
 def checked_patches(patches: dict[Any, Any], model: Any) -> tuple[list[Any], dict[Any, Any]]:
     """The keys that are this model's, and their patches as the engine takes them."""
-    dropped = take_dropped_keys()
-    if dropped and not patches:
-        raise ValueError(f"No key of this LoRA fits Qwen-Image-2.1: {some(dropped)}. Use one made for this model.")
-    if dropped:
-        warn(f"ComfyUI found no layer for these keys of the LoRA, so they have no effect: {some(dropped)}")
-    names, known = {key: key if isinstance(key, str) else key[0] for key in patches}, model.state_dict()
+    names = {key: name_of(key) for key, patch in patches.items() if not is_setting(patch)}
+    known = model.state_dict()
     if unknown := [name for name in names.values() if name.startswith(PREFIX) and name not in known]:
         raise ValueError(f"QuickDiT cannot patch {some(unknown)}: the model has no such weights")
     ours = [key for key, name in names.items() if name in known]  # the rest are the text encoder's
     restated = {onto_fused_mlp(key, model.denoiser.config): patches[key] for key in ours}
     if len(restated) < len(ours):
         raise ValueError("This LoRA changes one layer twice, under two names. Use another version of it.")
-    return ours, restated
+    return ours + [key for key in patches if key not in names], restated  # the loader's attention outranks a hint
 
 
 def edits_of(patches: Mapping[str, Sequence[Patch]], config: Config) -> dict[str, "Merge"]:
@@ -72,26 +65,6 @@ def _is_switched_off(patch: Patch) -> bool:
     return strength == 0 and model_strength == 1 and (isinstance(data, WeightAdapterBase) or data[0] == "diff")
 
 
-@contextmanager
-def _complaints() -> Iterator[list[str]]:
-    """ComfyUI logs a patch that fails, even for lack of memory, and goes on without it. This takes those lines."""
-    root, thread, lines = logging.getLogger(), threading.get_ident(), []
-
-    def take(record: logging.LogRecord) -> bool:
-        if ours := record.thread == thread and record.levelno >= logging.WARNING:
-            lines.append(record.getMessage())
-        return not ours
-
-    level = root.level
-    root.setLevel(min(level, logging.WARNING))
-    root.addFilter(take)
-    try:
-        yield lines
-    finally:
-        root.removeFilter(take)
-        root.setLevel(level)
-
-
 class Merge:
     """One weight's patches. It keeps them alive, so comparing them by identity is safe."""
 
@@ -105,7 +78,7 @@ class Merge:
         return isinstance(other, Merge) and self._signature() == other._signature()
 
     def __call__(self, weight: Tensor) -> Tensor:
-        with _complaints() as problems:
+        with complaints() as problems:
             merged = comfy.lora.calculate_weight(self._patches, weight, self._key)
         if merged.shape != weight.shape:
             problems.append(f"it makes the shape {list(merged.shape)} out of {list(weight.shape)}")

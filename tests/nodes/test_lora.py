@@ -140,7 +140,6 @@ def test_a_spelling_that_comfyui_drops_is_named(comfyui, weights, with_lora, pre
     assert torch.equal(both.latent(), rest.latent())
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the hint is refused as a weight that the model lacks")
 def test_a_lora_with_an_attention_hint_applies(comfyui, weights, with_lora):
     tensors, hint = adapter(weights)[0], torch.tensor(list(b'{"attention": "comfy_kitchen_int8"}'), dtype=torch.uint8)
     hinted = tensors | {"transformer_blocks.0.attn.comfy_attention": {"config": hint}}
@@ -229,7 +228,8 @@ def test_a_lora_at_strength_0_rebuilds_nothing(comfyui):
         ({BLOCK_LAYERS[0]: lokr(torch.ones(3072, 3072))[0]}, "for the older, 3072-wide Qwen-Image"),
         ({f"{MLP}.proj": lora(torch.ones(256, 256))[0]}, f"cannot apply a LoRA to diffusion_model.{MLP}.gate_up"),
         ({"proj_out": {"diff": torch.ones(3)}}, "SHAPE MISMATCH"),
-        ({"proj_out": {"diff": torch.full((64, 256), torch.nan)}}, "the result holds NaN"),
+        ({"proj_out": {"diff": torch.full((64, 256), torch.nan)}}, "This LoRA holds NaN"),
+        ({"proj_out": lora(torch.ones(64, 256))[0] | {"alpha": torch.tensor(1e300, dtype=float)}}, "result holds NaN"),
         ({"proj_out": {"diff_b": torch.ones(64)}}, "cannot patch diffusion_model.proj_out.bias"),
         ({"double_blocks.0.img_attn.qkv": lora(torch.ones(8, 8))[0]}, "No key of this LoRA fits"),
     ],
