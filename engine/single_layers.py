@@ -53,11 +53,13 @@ def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     return out
 
 
+def is_one_chunk(x: Tensor) -> bool:
+    return x.numel() <= CHUNK_ROWS * x.shape[-1]
+
+
 def in_row_chunks(mlp: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """For an MLP that keeps its input's width."""
     rows = x.reshape(-1, x.shape[-1])
-    if len(rows) <= CHUNK_ROWS:
-        return mlp(x)
     out = torch.empty_like(rows)
     for chunk, out_chunk in zip(rows.split(CHUNK_ROWS), out.split(CHUNK_ROWS), strict=True):
         out_chunk.copy_(mlp(chunk[None])[0])

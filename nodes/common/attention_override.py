@@ -46,6 +46,7 @@ class AttentionOverride:
         self._previous: Any = previous._previous if isinstance(previous, AttentionOverride) else previous
         self._min_tokens, self.calls = min_tokens, CallCounts("attention")
 
+    @uncompiled  # with the counts, each of whose values would be compiled anew
     def __call__(self, original: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         try:
             out = self._attend(*args, **kwargs)
@@ -56,7 +57,6 @@ class AttentionOverride:
             return out
         return self._previous(original, *args, **kwargs) if self._previous else original(*args, **kwargs)
 
-    @uncompiled
     def _attend(
         self,
         q: Tensor,

@@ -13,21 +13,29 @@ from .messages import show, warn
 
 class CallCounts:
     def __init__(self, what: str) -> None:
-        self._what, self.taken = what, 0
+        self._what, self.taken, self._model_ran = what, 0, False
         self.passed_on: Counter[str] = Counter()  # by reason
 
     def watch(self, patcher: Any) -> None:
         """In place of an earlier count of the same thing."""
         key = f"quickdit {self._what}"
-        patcher.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, key)
-        patcher.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, key, self._around_job)
+        wrappers = {WrappersMP.OUTER_SAMPLE: self._around_job, WrappersMP.APPLY_MODEL: self._around_model}
+        for kind, wrapper in wrappers.items():
+            patcher.remove_wrappers_with_key(kind, key)
+            patcher.add_wrapper_with_key(kind, key, wrapper)
+
+    def _around_model(self, apply_model: Any, *args: Any, **kwargs: Any) -> Any:
+        self._model_ran = True
+        return apply_model(*args, **kwargs)
 
     def _around_job(self, sample: Any, *args: Any, **kwargs: Any) -> Any:
         device = sample.class_obj.model_patcher.load_device
         allocate_constants(device)
-        self.taken, self.passed_on = 0, Counter()
+        self.taken, self.passed_on, self._model_ran = 0, Counter(), False
         result = sample(*args, **kwargs)
         total = self.taken + self.passed_on.total()
+        if not total and not self._model_ran:  # a schedule of no steps
+            return result
         report = f"QuickDiT ran {self.taken} of {total} {self._what} calls on {operations_for(device).name}"
         report += "".join(f"; {count} {reason}" for reason, count in self.passed_on.most_common()) + "."
         if not total:

@@ -40,7 +40,7 @@ def test_an_mlp_sees_a_chunk_at_a_time_and_gives_the_same_bits(monkeypatch):
         return single_layers.quantized_linear(rows, weight, None)
 
     assert weight.codes.is_contiguous()  # as the kernels need, also for a single group
-    expected = single_layers.in_row_chunks(mlp, x)
+    expected = mlp(x)
     monkeypatch.setattr(single_layers, "CHUNK_ROWS", 8)
     assert torch.equal(single_layers.in_row_chunks(mlp, x), expected)
     assert seen == [22, 8, 8, 6]

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from quickdit.engine.formats import PRECISIONS
 from quickdit.engine.qwen_image21.benchmark.stock import as_kitchens
@@ -14,7 +14,7 @@ from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.fake_hub import sha256
-from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx
+from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx, with_lora
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.random_weights import quantized_by_kitchen
 from quickdit.tests.support.workflows import node, through
@@ -31,21 +31,6 @@ def errors(result, expected):
 def assert_within(bound, result, peer, expected, most=0.1):
     for ours, theirs in zip(errors(result, expected), errors(peer, expected), strict=True):
         assert 0 < ours <= bound * theirs < most
-
-
-def with_lora(comfyui, graph):
-    torch.manual_seed(0)
-    shapes = {"attn1.to_q": (256, 256), "audio_to_video_attn.to_out.0": (256, 256), "ff.net.0.proj": (1024, 256)}
-    lora = {"diffusion_model.transformer_blocks.1.audio_ff.net.2.diff_b": torch.randn(256)}
-    for layer, (rows, columns) in shapes.items():
-        stem = f"diffusion_model.transformer_blocks.1.{layer}"
-        lora |= {
-            f"{stem}.lora_B.weight": torch.randn(rows, 4) / 6,
-            f"{stem}.lora_A.weight": torch.randn(4, columns) / 6,
-        }
-    if not (path := comfyui.base / "models" / "loras" / "ltx.safetensors").exists():
-        save_file(lora, path)
-    return through(graph, "LoraLoaderModelOnly", lora_name=path.name, strength_model=1.0)
 
 
 @pytest.mark.parametrize("name", [FLOAT, INT8])
@@ -93,7 +78,7 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
     }
     mixed[f"model.diffusion_model.{layer}.weight"] = load_file(comfyui.models / FLOAT)[f"{layer}.weight"]
     result = comfyui.run(ltx_graph(save_ltx(comfyui, "ltx-mixed.safetensors", mixed)))
-    assert f"because they are not int8: {layer}" in result.warnings[0]
+    assert f"because they are not int8 in a form that its kernels take: {layer}" in result.warnings[0]
     assert relative_error(result.latent(), comfyui.run(ltx_graph(stock=True)).latent()) < 0.05
 
 

@@ -1,10 +1,11 @@
 """Jobs on the tiny LTX model."""
 
+import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
 from quickdit.tests.support import workflows
-from quickdit.tests.support.workflows import node
+from quickdit.tests.support.workflows import node, through
 
 FLOAT, INT8 = "ltx.safetensors", "ltx-int8.safetensors"
 
@@ -24,3 +25,33 @@ def save_ltx(comfyui, name, tensors, **metadata):
     with safe_open(comfyui.models / FLOAT, "pt") as file:
         save_file(tensors, comfyui.models / name, file.metadata() | metadata)
     return name
+
+
+def lora_name(comfyui):
+    torch.manual_seed(0)
+    shapes = {"attn1.to_q": (256, 256), "audio_to_video_attn.to_out.0": (256, 256), "ff.net.0.proj": (1024, 256)}
+    lora = {"diffusion_model.transformer_blocks.1.audio_ff.net.2.diff_b": torch.randn(256)}
+    for layer, (rows, columns) in shapes.items():
+        stem = f"diffusion_model.transformer_blocks.1.{layer}"
+        lora |= {
+            f"{stem}.lora_B.weight": torch.randn(rows, 4) / 6,
+            f"{stem}.lora_A.weight": torch.randn(4, columns) / 6,
+        }
+    if not (path := comfyui.base / "models" / "loras" / "ltx.safetensors").exists():
+        save_file(lora, path)
+    return path.name
+
+
+def with_lora(comfyui, graph, loader="LoraLoaderModelOnly"):
+    return through(graph, loader, lora_name=lora_name(comfyui), strength_model=1.0)
+
+
+def with_prompt_through(graph, class_type, input_name, **inputs):
+    sampler = node("KSampler", **graph["sampler"]["inputs"] | {"positive": ["changed", 0]})
+    return graph | {"changed": node(class_type, **{input_name: ["positive", 0]}, **inputs), "sampler": sampler}
+
+
+def with_hook_lora(graph, name):
+    hook = node("CreateHookLoraModelOnly", lora_name=name, strength_model=1.0)
+    inputs = {"strength": 1.0, "set_cond_area": "default", "hooks": ["hook", 0]}
+    return with_prompt_through(graph | {"hook": hook}, "ConditioningSetProperties", "cond_NEW", **inputs)
