@@ -13,8 +13,12 @@ from ..log import OnProgress, logger, unreported
 from .atomic_write import publish, require_space, sole_writer
 from .catalog import Download
 from .hashes import combined, hash_afresh, sha256_of
-from .http_stream import NETWORK_ERRORS, complete
+from .http_stream import NETWORK_ERRORS, WebPage, complete
 from .pins import check_pin
+
+_PAGE_ADVICE = (
+    "Log in to your network or proxy, check HF_ENDPOINT, and try again: the download resumes where it stopped"
+)
 
 
 def fetch(
@@ -61,6 +65,11 @@ class _Transfer:
             for partial in self._partials.values():
                 partial.unlink(missing_ok=True)
             raise
+        except ConnectionError:
+            for partial in self._partials.values():
+                if partial.exists() and not partial.stat().st_size:
+                    partial.unlink()
+            raise
         for name in filter(self._partials.__contains__, names):
             publish(self._partials[name], self._path.with_name(name), digests[name])
 
@@ -77,10 +86,7 @@ class _Transfer:
         # The hub gives a large file's SHA-256 as its tag, which saves downloading the wrong one.
         if whole and all(re.fullmatch("[0-9a-f]{64}", tag) for _, tag in remotes.values()):
             self._require_pin({name: remotes[name][1] if name in remotes else self._digest(name) for name in names})
-        for name, size in sizes.items():
-            partial = self._partials[name] = self._path.with_name(f"{name}.{self._download.sha256[:12]}.part")
-            if partial.exists() and partial.stat().st_size > size:
-                partial.unlink()
+        self._partials |= {name: self._path.with_name(f"{name}.{self._download.sha256[:12]}.part") for name in sizes}
         total, before = sum(sizes.values()), 0
         present = sum(self._partials[name].stat().st_size for name in sizes if self._partials[name].exists())
         require_space(self._path.parent, total - present)
@@ -94,10 +100,12 @@ class _Transfer:
         with self._explained(name):
             remote = get_hf_file_metadata(self._url(name))
         if remote.size is None:
-            raise ConnectionError(f"the server does not say how large {name} is. Check HF_ENDPOINT and your proxy")
+            raise ConnectionError(
+                f"the server does not say how large {name} is, so it may show a login page. {_PAGE_ADVICE}"
+            )
         if name.endswith(".json") and remote.size > LARGEST_JSON:
             raise ValueError(f"{name} is larger than the limit of {LARGEST_JSON:,} bytes")
-        return remote.size, remote.etag or ""
+        return remote.size, (remote.commit_hash and remote.etag) or ""  # a login page has a tag too, but no commit
 
     def _digest(self, name: str) -> str:
         if name in self._partials:
@@ -135,6 +143,8 @@ class _Transfer:
         log_in = "run `hf auth login` or set HF_TOKEN"
         try:
             yield
+        except WebPage as page:
+            raise ConnectionError(f"the server sent {page} in place of {name}. {_PAGE_ADVICE}") from None
         except errors.GatedRepoError:
             raise PermissionError(
                 f"{repo} is gated. Accept its licence at https://huggingface.co/{repo}, then {log_in}"

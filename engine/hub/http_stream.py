@@ -1,6 +1,8 @@
 """A URL's bytes into a file, through whichever huggingface_hub ComfyUI came with: 0.26 or any later one."""
 
+import html
 import inspect
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any, BinaryIO
@@ -15,34 +17,56 @@ CHUNK_BYTES = 1 << 20
 TIMEOUT_SECONDS = 60
 # Since 1.0 the hub's network errors are httpx's, which are not OSErrors. It does not promise this name for them.
 NETWORK_ERRORS = (OSError, getattr(errors, "HTTPError", OSError))
+_HTML = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|!--|\?xml|html|head|meta|title|script|body)", re.I)
+
+
+class WebPage(Exception):
+    """The server answered with a page in place of the file. Not an OSError, which would be tried again."""
+
+    def __init__(self, page: bytes) -> None:
+        title = re.search(r"<title[^>]*>([^<]*)", page.decode(errors="replace"), re.I)
+        super().__init__(f"the web page {html.unescape(title[1]).strip()[:80]!r}" if title else "a web page")
 
 
 class _GrowingFile:
-    """Reports its growth, and refuses to grow past what the disk was checked for."""
+    """Reports its growth, and refuses to grow past what the disk was checked for.
+
+    It gives up the bytes that it has only once an answer has begun that is not a login page.
+    """
 
     def __init__(self, file: BinaryIO, size: int, on_size: Callable[[int], None], warn: Callable[[str], None]) -> None:
         self._file, self._size, self._on_size, self._warn = file, size, on_size, warn
         file.seek(0)
         self._head = file.read(HEAD_BYTES)
-        file.seek(0, 2)
-        if len(self._head) < HEAD_BYTES:
-            self.empty()
+        self._position = file.seek(0, 2)
+        if not HEAD_BYTES <= self._position <= size:
+            self._position = 0
 
-    def empty(self) -> None:
-        self._file.seek(0)
-        self._file.truncate()
-        self._head = b""
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, position: int) -> None:
+        """Newer hubs go back to the start when an answer is not the range that they asked for."""
+        self._position = position
+
+    def truncate(self) -> None:
+        """Left to `write`."""
 
     def write(self, chunk: bytes) -> None:
+        replaces_weights = not self._position and b"\0" in self._head
+        if b"\0" not in chunk[:HEAD_BYTES] and (replaces_weights or _HTML.match(chunk)):
+            raise WebPage(chunk)
         # A server that ignores ranges sends the whole file. Older hubs append it, and do not show us the response.
-        if len(self._head) == HEAD_BYTES and chunk.startswith(self._head):
-            self._warn("The server cannot resume a download, so QuickDiT starts this one again.")
-            self.empty()
-        if self._file.tell() + len(chunk) > self._size:
+        if self._head and (not self._position or (len(self._head) == HEAD_BYTES and chunk.startswith(self._head))):
+            if len(self._head) == HEAD_BYTES:
+                self._warn("The server cannot resume a download, so QuickDiT starts this one again.")
+            self._file.truncate(0)
+            self._position, self._head = 0, b""
+        if self._position + len(chunk) > self._size:
             raise ValueError("the server sent more than it announced")
         self._head += chunk[: HEAD_BYTES - len(self._head)]
-        self._file.write(chunk)
-        self._on_size(self._file.tell())
+        self._position += self._file.write(chunk)
+        self._on_size(self._position)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -66,7 +90,7 @@ def _get_whole(url: str, file: _GrowingFile) -> None:
     session, headers = huggingface_hub.get_session(), build_hf_headers()
     with session.stream("GET", url, headers=headers, follow_redirects=True, timeout=TIMEOUT_SECONDS) as response:
         hf_raise_for_status(response)
-        file.empty()
+        file.seek(0)
         for chunk in response.iter_bytes(CHUNK_BYTES):
             file.write(chunk)
 
@@ -81,9 +105,9 @@ def complete(file: BinaryIO, url: str, size: int, on_size: Callable[[int], None]
         )
         return _get_whole(url, growing)
     while True:
-        before = file.tell()
+        before = growing.tell()
         try:
             return get(url, growing, resume_size=before, headers=build_hf_headers(), expected_size=size)
         except NETWORK_ERRORS:  # older hubs give up when a connection drops
-            if file.tell() <= before:
+            if growing.tell() <= before:
                 raise

@@ -115,6 +115,47 @@ def test_a_part_of_any_length_is_resumed_or_started_again(hub, target, kept, fau
     assert [request[0] for request in hub.requests] == ["HEAD"] + ["GET"] * (kept < len(CONTENT))
 
 
+LOGIN = b"\n<!DOCTYPE html><html><head><title>Guest Wi-Fi &amp; login</title></head><body>Log in</body></html>"
+
+
+@pytest.mark.parametrize("kept", [0, 100_000])
+@pytest.mark.parametrize(
+    "methods, headers, message",
+    [
+        (["GET"], {}, "the web page 'Guest Wi-Fi & login' in place of model.safetensors"),
+        (["HEAD", "GET"], {"Content-Length": len(LOGIN), "ETag": f'"{sha256(LOGIN)}"'}, "'Guest Wi-Fi & login'"),
+        (["HEAD", "GET"], {}, "login page"),
+    ],
+)
+def test_a_login_page_is_named_and_the_part_is_kept_to_resume(hub, target, capsys, kept, methods, headers, message):
+    target.parent.mkdir(parents=True)
+    if kept:
+        target.with_name(f"{NAME}.{sha256(CONTENT)[:12]}.part").write_bytes(CONTENT[:kept])
+    hub.page = methods, LOGIN, headers
+    assert main(command()) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert [path.read_bytes() for path in target.parent.iterdir()] == [CONTENT[:kept]] * bool(kept)
+    hub.page = None
+    assert main(command()) == 0
+    assert hub.requests[-1][2] == (f"bytes={kept}-" if kept else None)
+
+
+@pytest.mark.parametrize("answer", [b"Please log in", b""])
+def test_an_answer_that_is_no_html_does_not_replace_the_part_either(hub, target, answer):
+    target.parent.mkdir(parents=True)
+    (partial := target.with_name(f"{NAME}.{sha256(CONTENT)[:12]}.part")).write_bytes(CONTENT[:1000])
+    hub.page = ["GET"], answer, {"Content-Length": len(answer)}
+    assert main(command()) == 1
+    assert partial.read_bytes() == CONTENT[:1000]
+
+
+def test_a_part_that_is_too_long_is_started_again(hub, target):
+    target.parent.mkdir(parents=True)
+    target.with_name(f"{NAME}.{sha256(CONTENT)[:12]}.part").write_bytes(CONTENT + b"more")
+    assert main(command()) == 0
+    assert target.read_bytes() == CONTENT
+
+
 @pytest.mark.parametrize(
     "change, fields, message",
     [

@@ -38,6 +38,7 @@ class FakeHub(ThreadingHTTPServer):
         self.files, self.requests = {}, []  # content by path; (method, path, Range, Authorization)
         self.refusal = None  # (status, error code)
         self.fault = None  # once: "cut", "stall", "flip" or "overlong"; until reset: "no ranges"
+        self.page = None  # (methods, content, headers): a proxy's own answer, with status 200
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
@@ -71,6 +72,9 @@ class _Handler(BaseHTTPRequestHandler):
         repo, rest = unquote(self.path).split("/resolve/")
         revision, name = rest.split("/", 1)
         hub.requests.append((self.command, name, wanted, self.headers["Authorization"]))
+        if hub.page and self.command in hub.page[0]:
+            self._answer(200, hub.page[2])
+            return self.wfile.write(hub.page[1] * (self.command == "GET"))
         if refusal := self._refusal(repo, revision, name):
             return self._answer(refusal[0], {"X-Error-Code": refusal[1], "Content-Length": 0})
         content = hub.files[name]
