@@ -27,10 +27,21 @@ def describe(parser: argparse.ArgumentParser) -> None:
     add_precision_and_attention(parser)
 
 
+def _in_8_bits(grey: Image.Image) -> Image.Image:
+    """From 16 bits. Pillow's own conversion makes every value above 255 white."""
+    values = np.array(grey)
+    alpha = np.where(values == grey.info.get("transparency", -1), 0, 255)
+    return Image.fromarray(np.dstack([values >> 8, alpha]).astype(np.uint8))
+
+
 def _read_picture(path: Path) -> torch.Tensor:
     with Image.open(path) as picture:
-        upright = ImageOps.exif_transpose(picture).convert("RGBA")
-    return torch.from_numpy(np.array(ImageOps.fit(upright, (PICTURE_SIDE, PICTURE_SIDE)))) / 255
+        upright = ImageOps.exif_transpose(picture)
+    if upright.mode.startswith("I;16") or (upright.mode == "I" and picture.format in ("PNG", "PPM")):
+        upright = _in_8_bits(upright)
+    elif upright.mode in ("I", "F"):
+        raise ValueError(f"{path} holds 32-bit grey values, and does not say which is white. Save it as a PNG")
+    return torch.from_numpy(np.array(ImageOps.fit(upright.convert("RGBA"), (PICTURE_SIDE, PICTURE_SIDE)))) / 255
 
 
 def _write_picture(pixels: torch.Tensor, path: Path) -> None:

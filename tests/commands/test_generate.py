@@ -39,6 +39,23 @@ def test_a_reference_of_any_size_and_kind_is_edited_in_place(tmp_path, name, mod
     assert seen(path) == ("purple", "square", "white")
 
 
+@pytest.mark.parametrize("name, has_alpha", [("a.png", False), ("a.png", True), ("a.tif", False), ("a.pgm", False)])
+def test_a_16_bit_grey_reference_is_read_as_its_8_bit_copy(tmp_path, name, has_alpha):
+    grey, results = np.arange(64 * 64, dtype=np.uint16).reshape(64, 64) // 16, []
+    for values, step in ((grey.astype(np.uint8), 1), (grey * 257, 257)):
+        Image.fromarray(values).save(tmp_path / name, **{"transparency": 100 * step} if has_alpha else {})
+        options = ["--reference", str(tmp_path / name), "-o", str(tmp_path / "out.png"), "--steps", "1"]
+        assert main(["generate", "make it red", *options]) == 0
+        results.append((tmp_path / "out.png").read_bytes())
+    assert results[0] == results[1]
+
+
+def test_a_reference_of_floats_is_refused(tmp_path, capsys):
+    Image.new("F", (64, 64), 0.5).save(path := tmp_path / "a.tif")
+    assert main(["generate", "make it red", "--reference", str(path), "-o", str(tmp_path / "out.png")]) == 1
+    assert "Save it as a PNG" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "options, message",
     [
