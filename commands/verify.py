@@ -2,6 +2,7 @@
 
 import argparse
 
+from ..engine.blocks import require_all_blocks
 from ..engine.convert import SOURCE_KEY
 from ..engine.families import open_model_file
 from ..engine.files.model_files import find_files, typed_path
@@ -21,6 +22,7 @@ def run(args: argparse.Namespace) -> None:
     if args.sha256 is not None and not pin:  # such as a script's unset variable, which must not pass for a match
         raise ValueError("--sha256 is empty")
     with open_model_file(files) as checkpoint, byte_bar("hashing") as on_progress:
+        require_all_blocks(checkpoint)
         identity, source = check_pin(files, pin, on_progress, fresh=True), checkpoint.metadata.get(SOURCE_KEY)
     if identity.doubt:
         logger.warning(identity.doubt)

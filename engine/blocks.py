@@ -1,8 +1,31 @@
-"""How many blocks a model's file has."""
+"""How many blocks a model's file has, and whether that is all of them."""
 
+import json
+from contextlib import suppress
+
+from .families import LTX, family_of
 from .files.checkpoint import HINT, Checkpoint
+from .files.model_files import read_json
+from .files.unwritten import IncompleteModel
 
 
 def count_blocks(checkpoint: Checkpoint) -> int:
     keys = (key for key in checkpoint.entries if key.startswith("transformer_blocks.") and not key.endswith(HINT))
     return len({key.split(".")[1] for key in keys})
+
+
+def require_all_blocks(checkpoint: Checkpoint) -> None:
+    """No shape shows that the last blocks are missing."""
+    if (family := family_of(checkpoint)) is None:
+        return
+    stated, found = None, count_blocks(checkpoint)
+    if family is LTX:  # ComfyUI builds it as its header says, and leaves missing blocks unfilled
+        with suppress(ValueError, LookupError, TypeError):
+            stated = json.loads(checkpoint.metadata["config"])["transformer"]["num_layers"]
+    elif checkpoint.files.config:
+        stated = read_json(checkpoint.files.config).get("num_layers")
+    if isinstance(stated, int) and found < stated:
+        raise IncompleteModel(
+            f"{checkpoint.name} holds only {found} of the {stated} blocks that its config lists. Download it again. "
+            "If you removed blocks on purpose, correct num_layers in the config"
+        )

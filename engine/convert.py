@@ -57,8 +57,7 @@ def convert(
                     file.write(data)
                     digest.update(data)
                     on_progress(file.tell() - len(header), total)
-            if stamps != files.stamps():
-                raise ValueError(f"{files.name} changed while it was being converted")
+            files.require_unchanged(stamps)
             publish(partial, path, digest.hexdigest())
         finally:
             partial.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """A model's layers, whatever their files, key prefix and format. The whole float model is never in memory."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
@@ -13,14 +14,17 @@ from ...kernels.common.hadamard import GROUP
 from ..formats import QUANTIZED, STORED_FORMATS
 from ..formats.precision import Precision, Weight, row_chunks
 from ..formats.stored import FLOATS, FP8_TYPES, PACKED, Options, rotation_group
-from .model_files import ModelFiles
+from ..log import some
+from .model_files import ModelFiles, read_json
 from .tensor_file import Entry, TensorFile
+from .unwritten import IncompleteModel, require_written
 
 LARGEST_MARKER = 4096
 OLD_NAMES = {"scale_weight": "weight_scale", "scale_input": "input_scale"}  # as `scaled_fp8` files have them
 UNNEEDED_PARTS = ("comfy_quant", "input_scale")  # our activations are scaled row by row as they come
 HINT = ".comfy_attention.config"  # ends the key of a JSON text that names the attention to prefer in a module
 HINT_FOR_8BIT = "comfy_kitchen_int8"
+COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")  # as it prefers them
 CPU = torch.device("cpu")
 
 
@@ -31,7 +35,7 @@ class Checkpoint:
         self.metadata = {key: value for file in opened for key, value in file.metadata.items()}
         stored = [(file, key) for file in opened for key in file.entries]
         # Keys outside the prefix belong to the text encoder or VAE of an all-in-one file.
-        self.prefix = next((k.removesuffix(a) for _, k in stored for a in anchors if f".{k}".endswith(f".{a}")), "")
+        self.prefix = self._main({k.removesuffix(a) for _, k in stored for a in anchors if f".{k}".endswith(f".{a}")})
         self._places: dict[str, tuple[TensorFile, str]] = {}
         for file, key in stored:
             if key.startswith(self.prefix):
@@ -40,6 +44,16 @@ class Checkpoint:
                     raise self.error(f"it holds {name} twice")
                 self._places[name] = file, key
         self.entries: dict[str, Entry] = {name: file.entries[key] for name, (file, key) in self._places.items()}
+
+    def _main(self, prefixes: set[str]) -> str:
+        """Training leaves averaged (EMA) copies beside the weights. The one to run is the one that ComfyUI runs."""
+        known = [prefix for prefix in COMFYUI_PREFIXES if prefix in prefixes]
+        plain = [prefix for prefix in prefixes if "ema" not in re.split("[._]", prefix.lower())]
+        if len(candidates := known[:1] or plain or list(prefixes)) > 1:
+            raise self.error(
+                f"it holds several models, under {some(map(repr, sorted(candidates)))}. Save one by itself."
+            )
+        return candidates[0] if candidates else ""
 
     def error(self, problem: str) -> ValueError:
         return ValueError(f"{self.name}: {problem}")
@@ -54,12 +68,21 @@ class Checkpoint:
 
     @cached_property
     def unmarked_layers(self) -> dict[str, Options]:
-        """Packed layers whose format shows only in their tensors, with the marker that each lacks."""
+        """Quantized layers whose format shows only in their tensors, with the marker that each lacks."""
         formats = {stored.told_by: name for name, stored in STORED_FORMATS.items() if stored.told_by}
         keys = (key.rpartition(".") for key in self.entries)
         found = {layer: formats[part] for layer, _, part in keys if part in formats and layer not in self._markers}
         weights = {layer: self.entries.get(f"{layer}.weight") for layer in found}
-        return {layer: {"format": found[layer]} for layer, x in weights.items() if x and x.type in PACKED}
+        packed = {layer: {"format": found[layer]} for layer, x in weights.items() if x and x.type in PACKED}
+        return {layer: self.options(layer) for layer in self.unmarked_fp8_layers} | packed
+
+    @cached_property
+    def unmarked_fp8_layers(self) -> list[str]:
+        """Those whose scales ComfyUI's own loader ignores. It marks the layers of a `scaled_fp8` file by itself."""
+        scaled = (key.removesuffix(".weight_scale") for key in self.entries if key.endswith(".weight_scale"))
+        weights = {layer: self.entries.get(f"{layer}.weight") for layer in scaled if layer not in self._markers}
+        fp8 = [layer for layer, weight in weights.items() if weight and weight.type in FP8_TYPES]
+        return [] if "scaled_fp8" in self.entries else fp8
 
     def own_precision(self, layer: str) -> Precision | None:
         """That which runs a checked layer as its file means. None for a float layer, or a format without a kernel."""
@@ -173,7 +196,20 @@ class Checkpoint:
             raise self.error(f"its notes on how it was quantized are damaged ({error!r}). Download it again.") from None
 
 
+def _require_listed(files: ModelFiles, opened: Sequence[TensorFile]) -> None:
+    listed = read_json(files.shard_index)["weight_map"] if files.shard_index else {}
+    if missing := sorted(set(listed).difference(*(file.entries for file in opened))):
+        raise IncompleteModel(f"{files.name} lists tensors that its shards lack: {some(missing)}. Download them again")
+
+
 @contextmanager
 def open_checkpoint(files: ModelFiles, anchors: Sequence[str] = ()) -> Iterator[Checkpoint]:
+    """Raises at the end if the files changed meanwhile, since what was read may be half old and half new."""
+    stamps = files.stamps()
     with ExitStack() as stack:
-        yield Checkpoint(files, [stack.enter_context(closing(TensorFile(path))) for path in files.weights], anchors)
+        opened = [stack.enter_context(closing(TensorFile(path))) for path in files.weights]
+        for file in opened:
+            require_written(file)
+        _require_listed(files, opened)
+        yield Checkpoint(files, opened, anchors)
+    files.require_unchanged(stamps)

@@ -32,6 +32,10 @@ class ModelFiles(NamedTuple):
         """They differ once any of the weights' files has changed."""
         return [stamp_of(path) for path in self.weights]
 
+    def require_unchanged(self, stamps: list[Stamp]) -> None:
+        if self.stamps() != stamps:
+            raise ValueError(f"{self.name} changed on disk after it was checked. Try again once it is fully written")
+
 
 def typed_path(text: str | os.PathLike[str]) -> Path:
     """Without the spaces and quotes that come with a copied path."""
@@ -42,6 +46,11 @@ def typed_path(text: str | os.PathLike[str]) -> Path:
 def is_plain_name(name: object) -> bool:
     """Whether it can only mean an entry of the folder it is joined to, on any system."""
     return isinstance(name, str) and bool(_PLAIN_NAME.fullmatch(name))
+
+
+def is_macos_sidecar(name: str) -> bool:
+    """macOS writes one beside each file that it copies to a foreign drive or into an archive."""
+    return name.startswith("._")
 
 
 def index_name(name: str) -> str | None:
@@ -78,7 +87,7 @@ def shard_names(index: Path) -> list[str]:
 def _only_model_in(folder: Path) -> Path:
     if (folder / "transformer").is_dir():  # a whole pipeline
         folder = folder / "transformer"
-    names = {index_name(path.name) or path.name for path in folder.glob("*.safetensors")}
+    names = {index_name(x.name) or x.name for x in folder.glob("*.safetensors") if not is_macos_sidecar(x.name)}
     if len(names) != 1:
         raise ValueError(f"the folder {folder} holds {len(names)} models. Name the file, or one of its shards")
     return folder / names.pop()
@@ -90,6 +99,8 @@ def find_files(path: Path) -> ModelFiles:
         raise FileNotFoundError(f"{path} does not exist")
     if path.is_dir():
         path = _only_model_in(path)
+    if is_macos_sidecar(path.name):
+        raise ValueError(f"{path.name} is a note that macOS keeps beside a file, not a model. Use {path.name[2:]}")
     if not (name := index_name(path.name)):
         if not path.is_file():
             raise ValueError(f"{path} is not a regular file")

@@ -1,13 +1,14 @@
 """One safetensors file, read a tensor at a time and never mapped into memory."""
 
+import _thread
 import json
 import math
 import re
 import struct
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from io import BufferedReader
 from pathlib import Path
+from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
@@ -80,9 +81,12 @@ def _data_bytes(header: dict) -> int:
     return end
 
 
-def _read_at(file: BufferedReader, offset: int, piece: memoryview) -> int:
-    file.seek(offset)
-    return file.readinto(piece)
+def _read_at(file: BufferedReader, offset: int, piece: memoryview, outcomes: SimpleQueue[int | Exception]) -> None:
+    try:
+        file.seek(offset)
+        outcomes.put(file.readinto(piece))
+    except Exception as error:
+        outcomes.put(error)
 
 
 class TensorFile:
@@ -94,12 +98,13 @@ class TensorFile:
         with ExitStack() as stack:
             # A handle for each thread, since Windows has no `os.pread`.
             self._file, *self._other_files = [stack.enter_context(path.open("rb")) for _ in range(THREADS)]
-            self._other_threads = stack.enter_context(ThreadPoolExecutor(THREADS - 1))
             header = self._checked_header(path)
             self._opened = stack.pop_all()
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.entries = {key: Entry(entry["dtype"], tuple(entry["shape"])) for key, entry in header.items()}
-        self._offsets = {key: self._file.tell() + entry["data_offsets"][0] for key, entry in header.items()}
+        start = self._file.tell()
+        self.spans = {key: range(*(start + at for at in entry["data_offsets"])) for key, entry in header.items()}
+        self.end = max((span.stop for span in self.spans.values()), default=start)  # ComfyUI ignores what follows
 
     def close(self) -> None:
         self._opened.close()
@@ -120,16 +125,18 @@ class TensorFile:
             raise ValueError(f"{self.name} has a damaged header ({error})") from None
         if size < whole:
             raise ValueError(f"{self.name} is cut short: {size:,} of {whole:,} bytes. Download it again")
-        if size > whole:
-            raise ValueError(f"{self.name} has a damaged header (it describes {whole:,} of {size:,} bytes)")
         return header
+
+    def bytes_at(self, offset: int, size: int) -> bytes:
+        self._file.seek(offset)
+        return self._file.read(size)
 
     def read(self, key: str, device: torch.device) -> Tensor:
         """Not the library's reader, which fills fresh pages for each tensor and so reaches a GPU at under 1 GB/s."""
         entry, chunk_bytes = self.entries[key], THREADS * PIECE_BYTES
         data = torch.empty(entry.nbytes, dtype=torch.uint8, device=device)
         for start in range(0, entry.nbytes, chunk_bytes):
-            chunk, offset = data[start : start + chunk_bytes], self._offsets[key] + start
+            chunk, offset = data[start : start + chunk_bytes], self.spans[key].start + start
             if device.type == "cpu":
                 self._fill(chunk, offset)
             else:
@@ -139,11 +146,20 @@ class TensorFile:
         return data.view(TYPES[entry.type]).view(entry.shape)
 
     def _fill(self, chunk: Tensor, offset: int) -> Tensor:
-        """This thread reads the first piece, so that a small tensor waits for no other."""
+        """This thread reads the first piece, so that a small tensor waits for no other.
+
+        The threads are bare, since Ctrl-C can leave a pool's or a `Thread`'s locks held, and then closing hangs.
+        """
         memory, starts = chunk.numpy().data, range(0, len(chunk), PIECE_BYTES)
-        offsets, pieces = [offset + at for at in starts], [memory[at : at + PIECE_BYTES] for at in starts]
-        others = self._other_threads.map(_read_at, self._other_files, offsets[1:], pieces[1:])
-        if _read_at(self._file, offset, pieces[0]) + sum(others) != len(chunk):
+        outcomes, filled = SimpleQueue[int | Exception](), 0
+        for file, at in zip(self._other_files, starts[1:], strict=False):
+            _thread.start_new_thread(_read_at, (file, offset + at, memory[at : at + PIECE_BYTES], outcomes))
+        _read_at(self._file, offset, memory[:PIECE_BYTES], outcomes)
+        for outcome in [outcomes.get() for _ in starts]:
+            if isinstance(outcome, Exception):
+                raise outcome
+            filled += outcome
+        if filled != len(chunk):
             raise ValueError(f"{self.name} was cut short while it was being read")
         return chunk
 

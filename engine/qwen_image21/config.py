@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ...kernels.common.hadamard import GROUP
 from ...kernels.gemm import Epilogue
 from ...kernels.selfcheck import Use
-from ..blocks import count_blocks
+from ..blocks import count_blocks, require_all_blocks
 from ..families import QWEN_IMAGE_21, kind_of
 from ..files.checkpoint import HINT, HINT_FOR_8BIT, Checkpoint
 from ..files.layer_reader import Sources
@@ -91,6 +91,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
         if kind := kind_of(checkpoint):
             raise ValueError(f"{checkpoint.name} is not a Qwen-Image-2.1 diffusion model, but {kind}") from None
         raise
+    require_all_blocks(checkpoint)
     stated = read_json(checkpoint.files.config) if checkpoint.files.config else {}
     for name, ours in _ASSUMED.items():
         if stated.get(name, ours) != ours:

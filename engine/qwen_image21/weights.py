@@ -74,15 +74,11 @@ class WeightSource:
     def build(
         self, parts: Sequence[int], edits: Mapping[str, Edit], ops: Operations, device: torch.device
     ) -> Iterator[tuple[int, OuterLayers | BlockWeights]]:
-        self._require_unchanged()
+        self._files.require_unchanged(self._stamps)
         with open_model_file(self._files) as checkpoint:
             reader = LayerReader(checkpoint, self._config.sources(), edits, device)
             for part in parts:
                 built = read_part(reader, part, self._config, self._precision, self._dtype, ops)
-                self._require_unchanged()
+                self._files.require_unchanged(self._stamps)
                 yield part, built
                 del built
-
-    def _require_unchanged(self) -> None:
-        if self._files.stamps() != self._stamps:
-            raise ValueError(f"{self._files.name} changed on disk after it was checked. Queue the job again")

@@ -13,6 +13,12 @@ def with_header(header, data=b""):
     return struct.pack("<Q", len(text)) + text + data
 
 
+def with_zeros(whole, start, stop=None):
+    """As a download leaves a file whose size it reserved at the start."""
+    stop = stop or len(whole)
+    return whole[:start] + bytes(stop - start) + whole[stop:]
+
+
 def _pickled(**options):
     torch.save({"weight": torch.ones(1)}, buffer := io.BytesIO(), **options)
     return buffer.getvalue()
@@ -37,7 +43,7 @@ def bad_files(whole):
         (_pickled(), "is a pickle"),
         (_pickled(_use_new_zipfile_serialization=False), "is a pickle"),
         (whole[:9] + b"\0" + whole[10:], "has a damaged header"),
-        (whole + b"\0", "has a damaged header"),
+        (with_zeros(whole, len(whole) // 2), "its download or copy did not finish"),
         (with_header({"a": {"dtype": "F32", "shape": [2**31, 2**31], "data_offsets": [0, 4]}}, bytes(4)), "damaged"),
         (with_header({"a": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}}), "is cut short"),
         (with_header({"a": []}), "has a damaged header"),

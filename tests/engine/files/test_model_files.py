@@ -5,8 +5,12 @@ import shutil
 import pytest
 import torch
 from huggingface_hub import save_torch_state_dict
+from safetensors.torch import load_file, save_file
 
+from quickdit.cli import main
 from quickdit.engine import load
+from quickdit.engine.files.checkpoint import open_checkpoint
+from quickdit.engine.files.model_files import find_files
 from quickdit.tests.support.fake_hub import folder_pin
 from quickdit.tests.support.oracle import velocity
 
@@ -102,3 +106,39 @@ def test_any_damage_to_a_header_loads_or_gets_a_message(checkpoint, tmp_path):
             file.write(whole[at : at + 1])
     assert len(messages) > 150
     assert all(message.startswith(checkpoint.name) for message in messages)
+
+
+def test_macos_sidecars_in_a_folder_are_no_models(checkpoint, sharded):
+    pin = folder_pin(sharded)
+    for path in list(sharded.iterdir()):
+        path.with_name(f"._{path.name}").write_bytes(b"\0\5\x16\7" + bytes(4092))
+    assert torch.equal(velocity(sharded, sha256=pin), velocity(checkpoint))
+    with pytest.raises(ValueError, match="a note that macOS keeps"):
+        load(min(sharded.glob("._*.safetensors")))
+
+
+def test_bytes_after_the_last_tensor_are_ignored(checkpoint, tmp_path):
+    (path := tmp_path / "longer.safetensors").write_bytes(checkpoint.read_bytes() + b"signed" + bytes(1 << 20))
+    assert torch.equal(velocity(path), velocity(checkpoint))
+
+
+def test_a_folder_with_fewer_blocks_than_its_config_or_its_index_says_is_refused(sharded, tmp_path, capsys):
+    def assert_refused(message):
+        with pytest.raises(ValueError, match=message):
+            load(sharded)
+        for command in (["verify", sharded], ["convert", sharded, tmp_path / "new.safetensors"]):
+            assert main(list(map(str, command))) == 1
+            assert message in capsys.readouterr().err
+
+    edit_json(sharded / "config.json", num_layers=3)
+    assert_refused("holds only 2 of the 3 blocks")
+    (sharded / "config.json").unlink()
+    for path in sharded.glob("*.safetensors"):
+        save_file({key: x.clone() for key, x in load_file(path).items() if "blocks.1." not in key}, path)
+    assert_refused("its shards lack: transformer_blocks.1.")
+
+
+def test_a_file_that_changes_while_it_is_open_is_refused(saved):
+    files = find_files(saved({"x": torch.ones(2)}))
+    with pytest.raises(ValueError, match="changed on disk"), open_checkpoint(files):
+        saved({"x": torch.ones(3)})

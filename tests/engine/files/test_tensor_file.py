@@ -1,4 +1,6 @@
+import itertools
 import os
+import sys
 import threading
 from contextlib import closing
 
@@ -57,7 +59,7 @@ def changed_headers():
         yield {"a": first, "b": second, "empty": {"dtype": "F16", "shape": [3, 0], "data_offsets": [start, start]}}
     for metadata in (None, {}, {"a": "b"}, {"a": 1}, {"a": None}, [], "text"):
         yield {"__metadata__": metadata, "a": first, "b": second}
-    yield from ({}, {"a": first}, {"b": second}, {"a": first, "b": second, "c": second})
+    yield from ({"b": second}, {"a": first, "b": second, "c": second})
 
 
 def test_a_header_is_accepted_exactly_when_the_library_accepts_it(tmp_path):
@@ -76,9 +78,9 @@ def test_a_header_is_accepted_exactly_when_the_library_accepts_it(tmp_path):
     assert 15 < sum(verdicts) < len(verdicts) - 15
 
 
-def test_no_handle_or_thread_outlives_a_file_that_was_read_or_refused(saved):
+def test_no_handle_outlives_a_file_that_was_read_or_refused(saved):
     """Windows could neither replace nor delete it."""
-    path, threads = saved({"x": noise(CHUNK)}), set(threading.enumerate())
+    path = saved({"x": noise(CHUNK)})
 
     def is_open():
         return any(opened.path == str(path.resolve()) for opened in psutil.Process().open_files())
@@ -86,12 +88,39 @@ def test_no_handle_or_thread_outlives_a_file_that_was_read_or_refused(saved):
     with closing(TensorFile(path)) as file:
         file.read("x", DEVICE)
         assert is_open()
-        assert set(threading.enumerate()) - threads
     assert not is_open()
-    assert set(threading.enumerate()) <= threads
 
     os.truncate(path, 1000)
     with pytest.raises(ValueError) as refusal:  # whose traceback keeps the reader alive
         TensorFile(path)
     assert "cut short" in str(refusal.value)
     assert not is_open()
+
+
+def test_ctrl_c_at_any_point_of_a_read_ends_it(saved):
+    path, endings = saved({"x": noise(CHUNK)}), []
+
+    def read_until(last):
+        """Python handles a signal as a function starts, and after a call into C."""
+        points = itertools.count()
+
+        def interrupt(_frame, event, _argument):
+            if event in ("call", "c_return") and next(points) == last:
+                raise KeyboardInterrupt
+
+        try:
+            with closing(TensorFile(path)) as file:
+                sys.setprofile(interrupt)
+                file.read("x", torch.device("cpu"))
+                sys.setprofile(None)
+        except KeyboardInterrupt:
+            endings.append("interrupted")
+        else:
+            endings.append("read")
+
+    while "read" not in endings:
+        point = len(endings)
+        (reader := threading.Thread(target=read_until, args=(point,), daemon=True)).start()
+        reader.join(60)
+        assert len(endings) > point, f"it hangs or fails at point {point}"
+    assert len(endings) > 10

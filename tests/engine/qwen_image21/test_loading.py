@@ -31,6 +31,21 @@ def test_fused_split_and_prefixed_files_give_the_same_bits(checkpoint, weights, 
     assert torch.equal(velocity(saved(other), precision), velocity(checkpoint, precision))
 
 
+@pytest.mark.parametrize(
+    "main, copy",
+    [("", "ema."), ("model.diffusion_model.", "ema."), ("model.diffusion_model.", ""), ("transformer.", "model_ema.")],
+)
+def test_the_main_weights_run_and_not_a_copy_beside_them(checkpoint, weights, saved, main, copy):
+    file = {main + key: x for key, x in weights.items()} | {copy + key: x / 2 for key, x in weights.items()}
+    assert torch.equal(velocity(saved(file), "exact"), velocity(checkpoint, "exact"))
+
+
+def test_a_lone_ema_copy_runs_and_two_models_are_refused(checkpoint, weights, saved):
+    assert torch.equal(velocity(saved({f"ema.{key}": x for key, x in weights.items()})), velocity(checkpoint))
+    with pytest.raises(ValueError, match=r"several models, under 'student\.', 'teacher\.'"):
+        load(saved({name + key: x.clone() for key, x in weights.items() for name in ("student.", "teacher.")}))
+
+
 @pytest.mark.parametrize("rows, columns", [(1, 256), (77, 768), (2100, 256)])
 def test_int8_is_comfy_kitchens_format(rows, columns):
     weight = torch.randn(rows, columns) * torch.rand(rows, 1)
