@@ -9,6 +9,7 @@ import comfy.model_management
 import comfy.utils
 from comfy_api.latest import io
 
+from ..engine.blocks import require_all_blocks
 from ..engine.families import QWEN_IMAGE_21, family_of, open_model_file
 from ..engine.files.model_files import ModelFiles, find_files
 from ..engine.hub.pins import Identity, check_pin, parse_pin
@@ -19,6 +20,7 @@ from .any_model.load import open_any_model
 from .common import comfyui_loader
 from .common.file_changes import Choice, watch
 from .common.job_report import IDENTITY, SELECTION
+from .common.mapped_file import stop_if_overwritten
 from .common.messages import show, warn
 from .qwen_image21.load import open_qwen_image21
 from .qwen_image21.model import latent_format_for
@@ -28,7 +30,11 @@ Opener = Callable[..., Any]  # files, precision, attention -> a MODEL
 
 def _open_pinned(opener: Opener, files: ModelFiles, choices: Choices, pin: str, **comfyui_options: Any) -> Any:
     """ComfyUI calls it too, for a second copy of the model, as on another GPU."""
+    stamps = files.stamps()
     model = opener(files, *choices, **comfyui_options)
+    files.require_unchanged(stamps)
+    if opener is not open_qwen_image21:  # our engine maps no file
+        stop_if_overwritten(model, files.weights[0], stamps[0])
     check_pin(files, pin)  # afterwards, so that it covers what was opened; it reads nothing unless a file changed
     model.cached_patcher_init = (_open_pinned, (opener, files, choices, pin))
     return model
@@ -62,6 +68,7 @@ def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) ->
     choices = parse_choices("auto", attention)._replace(precision=comfyui_loader.PRECISION)
     if reason := comfyui_loader.why_unreadable(files.name):
         raise ValueError(reason)
+    comfyui_loader.check_contents(files)
     identity = _verify(files, pin)
     model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, identity.sha256)
     if choices.attention == "8bit":
@@ -72,17 +79,20 @@ def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) ->
 def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -> tuple[Any, Identity]:
     problem = None if choices.names_precision else launch_problem(comfy.model_management.get_torch_device())
     with open_model_file(files) as checkpoint:
+        require_all_blocks(checkpoint)
+        checkpoint.attention_hints  # noqa: B018 (names a damaged one, on which ComfyUI would fail with no cause)
+        may_hand_over = _stock_can_read(files) and not checkpoint.unmarked_fp8_layers
         family = family_of(checkpoint) or QWEN_IMAGE_21  # whose reader says what is wrong with an unknown file
         on_our_engine = family is QWEN_IMAGE_21 or not _stock_can_read(files)
         opener: Opener = open_qwen_image21 if on_our_engine else partial(open_any_model, family)
         if on_our_engine and not problem:
             latent_format_for(read_config(checkpoint))  # a wrong file or an old ComfyUI fails before hashing
     identity = _verify(files, pin)
-    model = _hand_over(files, choices, identity.sha256, problem) if problem and _stock_can_read(files) else None
+    model = _hand_over(files, choices, identity.sha256, problem) if problem and may_hand_over else None
     if model is None:
         model = _open_pinned(opener, files, choices, identity.sha256)
         is_float = on_our_engine and not model.model.denoiser.selection.precision.QUANTIZES
-        if is_float and not choices.names_precision and _stock_can_read(files):  # stock would need less memory
+        if is_float and not choices.names_precision and may_hand_over:  # stock would need less memory
             model = _hand_over(files, choices, identity.sha256, "they fail their self-check") or model
     return model, identity
 

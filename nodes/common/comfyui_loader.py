@@ -8,9 +8,13 @@ import comfy.sd
 import torch
 from comfy.patcher_extension import WrappersMP
 
+from ...engine.blocks import require_all_blocks
+from ...engine.families import family_of, open_model_file
 from ...engine.files.model_files import ModelFiles, index_name
 from ...engine.files.tensor_file import SUFFIXES, TensorFile
+from ...engine.files.unwritten import IncompleteModel
 from .job_report import SELECTION, last_job
+from .messages import warn
 
 PRECISION = "comfyui"
 NO_8BIT = (
@@ -36,6 +40,22 @@ def why_unreadable(name: str) -> str | None:
             "Use a safetensors file"
         )
     return None
+
+
+def check_contents(files: ModelFiles) -> None:
+    """For what ComfyUI would run wrongly without a word."""
+    try:
+        with open_model_file(files) as checkpoint:
+            require_all_blocks(checkpoint)
+            if family_of(checkpoint) and checkpoint.unmarked_fp8_layers:
+                warn(
+                    f"{files.name} has FP8 weights with scales, but does not mark them as quantized. ComfyUI's own "
+                    "loader ignores such scales, so the result will be wrong. Choose the precision auto."
+                )
+    except IncompleteModel:
+        raise
+    except ValueError:
+        pass  # ComfyUI is less strict than our reader, and its own verdict follows
 
 
 def _note_job(name: str, sample: Any, *args: Any, **kwargs: Any) -> Any:

@@ -23,7 +23,10 @@ def _stamp(path: Path) -> Stamp | None:
 
 
 def watch(choice: Choice, paths: Iterable[Path]) -> None:
-    _stamps[choice] = {path: _stamp(path) for path in paths}
+    stamps = {path: _stamp(path) for path in paths}
+    if _stamps.get(choice, stamps) != stamps:  # another loader opened the old file, and ComfyUI keeps its model
+        _changes[choice] += 1
+    _stamps[choice] = stamps
 
 
 def changes_of(choice: Choice) -> int:

@@ -4,12 +4,15 @@ from pathlib import Path
 
 import folder_paths
 
+from ...engine.files.model_files import is_macos_sidecar
+
 FOLDER = "diffusion_models"
 
 
 def listed_models() -> dict[str, str]:
     """ComfyUI's names, by their spelling with forward slashes."""
-    return {name.replace("\\", "/"): name for name in folder_paths.get_filename_list(FOLDER)}
+    names = folder_paths.get_filename_list(FOLDER)
+    return {name.replace("\\", "/"): name for name in names if not is_macos_sidecar(Path(name).name)}
 
 
 def find_model(unet_name: str) -> Path:

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import Mock, patch
 
+from comfy.patcher_extension import WrappersMP
+
 from .plugin import our_module
 from .registry import node
 
@@ -31,3 +33,26 @@ def StandInSecondCopy(model, path, replacement):
     if replacement:
         Path(shutil.copy(replacement, f"{path}.new")).replace(path)
     return model.clone(force_deepcopy=True)
+
+
+@node("MODEL", model="MODEL", path="STRING", replacement="STRING", in_place="BOOLEAN")
+def StandInReplaceFile(model, path, replacement, in_place):
+    """While the sampler runs. In place, the replacement must be as long, or a mapped file would crash ComfyUI."""
+
+    def replacing(sample, *args, **kwargs):
+        if in_place:
+            with Path(path).open("r+b") as file:
+                file.write(Path(replacement).read_bytes())
+        else:
+            Path(shutil.copy(replacement, f"{path}.new")).replace(path)
+        return sample(*args, **kwargs)
+
+    model = model.clone()
+    model.add_wrapper(WrappersMP.SAMPLER_SAMPLE, replacing)
+    return model
+
+
+@node("STRING", text="STRING", after="LATENT")
+def StandInTextAfter(text, after):
+    """A loader that takes this text runs after that sampler."""
+    return text
