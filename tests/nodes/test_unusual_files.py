@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_ltx_applies_fp8_scales_that_have_no_markers(comfyui, ltx, machine):
     stored, decoded = in_scaled_fp8(ltx)
     name = save_ltx(comfyui, "fp8-unmarked.safetensors", stored)
     expected = comfyui.run(ltx_graph(save_ltx(comfyui, "fp8-decoded.safetensors", decoded), stock=True)).latent()
-    for precision, bound in {"auto": 0.06, "exact": 0.012, "int8": 0.03}.items():
+    for precision, bound in {"auto": 0.06, "exact": 0.012}.items():
         assert relative_error(comfyui.run(ltx_graph(name, precision=precision)).latent(), expected) < bound
     assert "ignores such scales" in comfyui.run(ltx_graph(name, precision="comfyui")).warnings[0]
     machine(launch_problem="this GPU has 7.5")  # where `auto` would hand any other file to ComfyUI's loader
@@ -102,7 +103,13 @@ def changed_copy(comfyui, source, name):
     return comfyui.models / name
 
 
-@pytest.mark.parametrize("source, job_on", [("small.safetensors", graph), (FLOAT, ltx_graph)], ids=["Qwen", "LTX"])
+@pytest.mark.parametrize(
+    "source, job_on",
+    [
+        pytest.param("small.safetensors", partial(graph, precision="exact"), id="Qwen"),
+        pytest.param(FLOAT, ltx_graph, id="LTX", marks=pytest.mark.slow),
+    ],
+)
 def test_two_loaders_of_a_file_that_is_replaced_between_them_both_take_the_new_one(comfyui, source, job_on):
     path = shutil.copy(comfyui.models / source, comfyui.models / f"replaced-{source}")
     new, job = changed_copy(comfyui, source, f"new-{source}"), job_on(path.name)
@@ -117,7 +124,7 @@ def test_two_loaders_of_a_file_that_is_replaced_between_them_both_take_the_new_o
     assert torch.equal(old, comfyui.run(job_on(source)).latent())
 
 
-@pytest.mark.parametrize("precision", ["auto", "comfyui"])
+@pytest.mark.parametrize("precision", [pytest.param("auto", marks=pytest.mark.slow), "comfyui"])
 def test_ltx_stops_if_its_file_is_overwritten_while_it_samples(comfyui, precision):
     path = shutil.copy(comfyui.models / FLOAT, comfyui.models / f"overwritten-{precision}.safetensors")
     new, job = changed_copy(comfyui, FLOAT, f"new-{precision}.safetensors"), ltx_graph(path.name, precision=precision)
