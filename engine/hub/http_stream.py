@@ -52,9 +52,16 @@ class _GrowingFile:
     def truncate(self) -> None:
         """Left to `write`."""
 
+    def _is_page(self, chunk: bytes) -> bool:
+        """HTML, or any text where a safetensors file has none: only its header and its last tensors may be text."""
+        if b"\0" in chunk:
+            return False
+        header_end = 8 + int.from_bytes(self._head[:8], "little")
+        among_weights = header_end <= self._position < self._size - len(chunk) and chunk.isascii()
+        return bool(_HTML.match(chunk)) or (b"\0" in self._head and (among_weights or not self._position))
+
     def write(self, chunk: bytes) -> None:
-        replaces_weights = not self._position and b"\0" in self._head
-        if b"\0" not in chunk[:HEAD_BYTES] and (replaces_weights or _HTML.match(chunk)):
+        if self._is_page(chunk):
             raise WebPage(chunk)
         # A server that ignores ranges sends the whole file. Older hubs append it, and do not show us the response.
         if self._head and (not self._position or (len(self._head) == HEAD_BYTES and chunk.startswith(self._head))):

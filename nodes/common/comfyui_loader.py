@@ -77,6 +77,6 @@ def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **com
         ) from error
     model.add_wrapper(WrappersMP.OUTER_SAMPLE, partial(_note_job, files.name))
     model.set_attachments(
-        SELECTION, f"Precision {PRECISION}, attention as ComfyUI chooses. QuickDiT only checked the hash."
+        SELECTION, f"Precision {PRECISION}, attention as ComfyUI chooses. QuickDiT only checked the file."
     )
     return model
