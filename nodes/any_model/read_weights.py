@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import closing
 
 import comfy.model_management
 import comfy.utils
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor
 
 from ...engine.families import Family
-from ...engine.files.checkpoint import Checkpoint
+from ...engine.files.checkpoint import CPU, Checkpoint
 from ...engine.files.layer_reader import LayerReader
 from ...engine.files.notices import format_notices
+from ...engine.files.tensor_file import TensorFile
 from ...engine.formats import DEFAULT, STORED_FORMATS
 from ...engine.formats.precision import Precision, Weight, marker_of
 from ...engine.single_layers import fits_kernels
@@ -75,6 +77,22 @@ def _read(checkpoint: Checkpoint, shapes: Shapes, precision: Precision) -> Itera
         progress.update(1)
 
 
+def _other_tensors(checkpoint: Checkpoint, shapes: Shapes) -> dict[str, Tensor]:
+    """All but those of the layers of `shapes`."""
+    path, prefix = checkpoint.files.weights[0], checkpoint.prefix
+    with closing(TensorFile(path)) as file:
+        names = {key.removeprefix(prefix): key for key in file.entries if key.startswith(prefix)}
+        names = {name: key for name, key in names.items() if not (x := _PARTS.fullmatch(name)) or x[1] not in shapes}
+        try:
+            stored = comfy.utils.load_torch_file(str(path))
+        except Exception:
+            if file.end == path.stat().st_size:
+                raise
+            # Without dynamic VRAM, ComfyUI refuses a file that has bytes after its last tensor.
+            stored = {key: file.read(key, CPU) for key in names.values()}
+    return {name: stored[key] for name, key in names.items()}
+
+
 def comfyui_tensors(
     checkpoint: Checkpoint, shapes: Shapes, precision: Precision
 ) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Tensor]]:
@@ -82,10 +100,11 @@ def comfyui_tensors(
 
     Those have an empty INT8 weight in their place, since ComfyUI leaves an INT8 layer's input alone.
     """
-    stored, metadata = comfy.utils.load_torch_file(str(checkpoint.files.weights[0]), return_metadata=True)
-    prefix, metadata, ours = checkpoint.prefix, dict(metadata or {}), {}
-    tensors = {key.removeprefix(prefix): x for key, x in stored.items() if key.startswith(prefix)}
-    tensors = {key: x for key, x in tensors.items() if not (part := _PARTS.fullmatch(key)) or part[1] not in shapes}
+    tensors, ours = _other_tensors(checkpoint, shapes), {}
+    prefix, metadata = checkpoint.prefix, dict(checkpoint.metadata)
+    for layer in set(checkpoint.unmarked_fp8_layers) - shapes.keys():  # under the name and shape that ComfyUI reads
+        scale = checkpoint.read(f"{layer}.weight_scale")
+        tensors[f"{layer}.weight_scale"] = scale[:, None] if scale.ndim == 1 and len(scale) > 1 else scale
     if listed := metadata.get("_quantization_metadata"):
         layers = {layer.removeprefix(prefix): marker for layer, marker in json.loads(listed)["layers"].items()}
         metadata["_quantization_metadata"] = json.dumps({"layers": {k: layers[k] for k in layers if k not in shapes}})

@@ -131,3 +131,17 @@ def test_ltx_stops_if_its_file_is_overwritten_while_it_samples(comfyui, precisio
     overwriting = through(job, "StandInReplaceFile", path=str(path), replacement=str(new), in_place=True)
     assert "changed on disk while it was in use" in comfyui.run(overwriting).error
     assert torch.equal(comfyui.run(job).latent(), comfyui.run(ltx_graph(new.name, precision=precision)).latent())
+
+
+@pytest.mark.parametrize("scale_name, by_rows", [("scale_weight", False), ("weight_scale", True)])
+def test_ltx_applies_unmarked_fp8_scales_of_the_old_name_or_for_each_row(comfyui, ltx, scale_name, by_rows):
+    stored, decoded = in_scaled_fp8(ltx, scale_name, by_rows)
+    name = save_ltx(comfyui, f"fp8-{scale_name}.safetensors", stored)
+    expected = comfyui.run(ltx_graph(save_ltx(comfyui, f"decoded-{name}", decoded), stock=True)).latent()
+    for precision, bound in {"auto": 0.06, "exact": 0.012}.items():
+        assert relative_error(comfyui.run(ltx_graph(name, precision=precision)).latent(), expected) < bound
+
+
+def test_ltx_ignores_bytes_after_its_last_tensor(comfyui):
+    (path := comfyui.models / "longer.safetensors").write_bytes((comfyui.models / FLOAT).read_bytes() + b"signed")
+    assert torch.equal(comfyui.run(ltx_graph(path.name)).latent(), comfyui.run(ltx_graph()).latent())
