@@ -70,8 +70,9 @@ def _model(args: argparse.Namespace) -> dict[str, Any]:
         with open_model_file(find_files(args.file)) as checkpoint:
             config = read_config(checkpoint)
             own = files_precision(checkpoint, config)
-    precision, attention, _, notices, _ = planned_selection(parse_choices(args.precision, args.attention), own, tuning)
-    for notice in notices:
+    choices, gpu = parse_choices(args.precision, args.attention), f"a GPU of compute capability {args.gpu / 10}"
+    precision, attention, reason, notices, _ = planned_selection(choices, own, tuning, gpu)
+    for notice in [f"{reason} Choose another with --gpu."] * (choices.precision == "fastest") + notices:
         logger.warning(notice)
     prefix = args.text_tokens + args.references * (args.reference_size or args.size)
     sizes = {

@@ -26,7 +26,7 @@ def format_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: Pre
     if decoded := [layer for layer in layers if options[layer] and not checkpoint.holds(layer, precision)]:
         formats = ", ".join(sorted({options[layer]["format"] for layer in decoded}))
         owns = sorted(own.NAME for own in set(map(checkpoint.own_precision, decoded)) if own)
-        cause = f"which is precision {some(owns)}" if owns else "which QuickDiT has no kernel for"
+        cause = f"which precision {some(owns)} reads" if owns else "which QuickDiT has no kernel for"
         notices.append(
             f"{file} is stored as {formats}, {cause}. QuickDiT converts it to {name} as it loads. That takes as much "
             f"memory as any {name} model, and the quality is at best the file's."

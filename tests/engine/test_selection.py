@@ -71,8 +71,8 @@ def test_a_file_of_mixed_formats_runs_as_int8_and_another_precision_by_name(weig
     rest = {key: x for key, x in weights.items() if key not in first}
     path = saved(quantized_by_kitchen(first, "int8") | quantized_by_kitchen(rest, "int4"))
     assert [opened(path, choice).selection.precision.NAME for choice in ("auto", "int4")] == ["int8", "int4"]
-    assert "as asym_w4a8_int8, which is precision int4. QuickDiT converts it to int8" in caplog.messages[0]
-    assert "as int8_tensorwise, which is precision int8. QuickDiT converts it to int4" in caplog.messages[1]
+    assert "as asym_w4a8_int8, which precision int4 reads. QuickDiT converts it to int8" in caplog.messages[0]
+    assert "as int8_tensorwise, which precision int8 reads. QuickDiT converts it to int4" in caplog.messages[1]
 
 
 @pytest.mark.parametrize(

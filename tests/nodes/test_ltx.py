@@ -200,7 +200,7 @@ def test_the_other_precisions_take_every_linear_a_lora_and_offloading(comfyui, p
     )
     assert relative_error(comfyui.run(ltx_graph(name, precision="exact")).latent(), expected.latent()) < in_float
     again = comfyui.run(ltx_graph(name, precision="int8"))
-    assert f"which is precision {precision}. QuickDiT converts it to int8" in again.warnings[0]
+    assert f"which precision {precision} reads. QuickDiT converts it to int8" in again.warnings[0]
     assert relative_error(again.latent(), expected.latent()) < 0.02
 
 
