@@ -30,7 +30,8 @@ file, metadata = comfy.utils.load_torch_file(sys.argv[2], return_metadata=True)
 file, _ = comfy.utils.convert_old_quants(file, "", metadata)
 operations, decoded = comfy.ops.mixed_precision_ops(comfy.utils.detect_layer_quantization(file, ""), torch.float32), {}
 for layer in [key.removesuffix(".comfy_quant") for key in file if key.endswith(".comfy_quant")]:
-    linear = operations.Linear(*reversed(file[f"{layer}.weight"].shape), bias=False, device="cpu")
+    rows, columns = file[f"{layer}.weight"].shape
+    linear = operations.Linear(columns * (1 + (f"{layer}.weight_scale_2" in file)), rows, bias=False, device="cpu")
     linear.load_state_dict({key[len(layer) + 1 :]: x for key, x in file.items() if key.startswith(f"{layer}.")})
     decoded[f"{layer}.weight"] = linear.weight.dequantize().contiguous()
 save_file(decoded, sys.argv[3])

@@ -134,7 +134,7 @@ def test_torch_compile_gives_the_same_clip_and_counts(comfyui, precision):
 
 def test_the_counts_are_true_of_a_second_copy_of_the_model(comfyui):
     expected = comfyui.run(ltx_graph()).texts["sampler"]
-    assert comfyui.run(through(ltx_graph(), "StandInSecondCopy")).texts["sampler"] == expected
+    assert comfyui.run(through(ltx_graph(), "StandInSecondCopy", path="", replacement="")).texts["sampler"] == expected
 
 
 def test_a_schedule_of_no_steps_blames_no_node(comfyui):

@@ -175,12 +175,6 @@ def StandInHookMlps(model, gain):
 
 
 @node("MODEL", model="MODEL")
-def StandInSecondCopy(model):
-    """As ComfyUI's nodes for torch.compile, hooks and other GPUs make one under dynamic VRAM."""
-    return model.clone(force_deepcopy=True)
-
-
-@node("MODEL", model="MODEL")
 def StandInCompile(model):
     """TorchCompileModel, with a backend that traces but builds nothing."""
     torch.compiler.reset()
