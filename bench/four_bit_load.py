@@ -2,7 +2,6 @@
 
 import json
 import sys
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,19 +10,26 @@ from ..engine.doctor.clock import timed_ms
 from ..engine.doctor.tables import Row
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job
 from ..engine.qwen_image21.config import Config
+from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
 from ..kernels.gpu import TUNINGS
 from ..kernels.operations import fused
+from ..kernels.selfcheck import fault_of
 from ..tests.support.emulated_nvfp4 import with_instruction
 from ..tests.support.measures import GIB
 
 
 def memory_and_load(generation: int, path: Path) -> Row:
-    """The time has the self-check in it, and the compiling of any kernel that is not yet cached."""
-    loaded, job = [], Job(WORKLOADS[0], Config(), torch.device("cuda", 0))
-    load = partial(load_denoiser, path, "fastest", ops=fused(TUNINGS[generation]))
-    figures = {"load_s": timed_ms(lambda: loaded.append(load())) / 1e3, "weights_gib": loaded[0].weights.nbytes / GIB}
+    """The first load compiles the kernels, and checks them under full load. Every load runs the other checks."""
+    loaded, job = list[Denoiser](), Job(WORKLOADS[0], Config(), torch.device("cuda", 0))
+
+    def load_s() -> float:
+        loaded.clear()
+        fault_of.cache_clear()
+        return timed_ms(lambda: loaded.append(load_denoiser(path, "fastest", ops=fused(TUNINGS[generation])))) / 1e3
+
+    figures = {"first_load_s": load_s(), "load_s": load_s(), "weights_gib": loaded[0].weights.nbytes / GIB}
     figures["loading_peak_gib"] = torch.cuda.max_memory_allocated() / GIB
     torch.cuda.reset_peak_memory_stats()
     job.run(Model(loaded[0]))

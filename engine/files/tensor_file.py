@@ -141,7 +141,9 @@ class TensorFile:
                 self._fill(chunk, offset)
             else:
                 if self._staging is None:
-                    self._staging = torch.empty(chunk_bytes, dtype=torch.uint8, pin_memory=device.type == "cuda")
+                    self._staging = torch.empty(
+                        chunk_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
+                    )
                 chunk.copy_(self._fill(self._staging[: len(chunk)], offset))
         return data.view(TYPES[entry.type]).view(entry.shape)
 

@@ -1,6 +1,7 @@
 """From a file to the tensors that ComfyUI builds its module from, with the block linears quantized."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -48,6 +49,14 @@ def files_precision(checkpoint: Checkpoint, shapes: Shapes) -> Precision | None:
     return counts.most_common(1)[0][0] if counts else None
 
 
+def _fails_in_comfyui(checkpoint: Checkpoint, layer: str) -> bool:
+    """On a GPU its FP8 kernels take only one scale, and sizes in multiples of 16. Unmarked files heed neither."""
+    if layer not in checkpoint.unmarked_fp8_layers:
+        return False
+    weight, scale = (checkpoint.entries[f"{layer}.{part}"].shape for part in ("weight", "weight_scale"))
+    return math.prod(scale) > 1 or any(size % 16 for size in weight)
+
+
 def layers_to_read(
     checkpoint: Checkpoint, shapes: Shapes, own: Precision | None, precision: Precision, by_name: bool
 ) -> Shapes:
@@ -59,7 +68,7 @@ def layers_to_read(
         if not precision.QUANTIZES:
             return only_by_us
         is_taken = checkpoint.options(layer) if by_name else own and (held is own or only_by_us)
-        return bool(is_taken) and not precision is held is DEFAULT
+        return (bool(is_taken) and not precision is held is DEFAULT) or _fails_in_comfyui(checkpoint, layer)
 
     is_float_file = precision.QUANTIZES and not any(map(checkpoint.options, shapes))
     return {layer: shape for layer, shape in shapes.items() if is_float_file or is_read(layer)}
@@ -93,6 +102,17 @@ def _other_tensors(checkpoint: Checkpoint, shapes: Shapes) -> dict[str, Tensor]:
     return {name: stored[key] for name, key in names.items()}
 
 
+def _mark(checkpoint: Checkpoint, layer: str, tensors: dict[str, Tensor]) -> None:
+    """Makes an unmarked layer one that ComfyUI reads rightly."""
+    tensors.pop(f"{layer}.scale_weight", None)
+    scale = tensors[f"{layer}.weight_scale"] = checkpoint.read(f"{layer}.weight_scale")
+    if _fails_in_comfyui(checkpoint, layer):
+        tensors[f"{layer}.weight"] = (tensors[f"{layer}.weight"].float() * scale.view(-1, 1)).bfloat16()
+        del tensors[f"{layer}.weight_scale"]
+    else:
+        tensors[f"{layer}.comfy_quant"] = marker_of(checkpoint.options(layer))
+
+
 def comfyui_tensors(
     checkpoint: Checkpoint, shapes: Shapes, precision: Precision
 ) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Tensor]]:
@@ -102,13 +122,11 @@ def comfyui_tensors(
     """
     tensors, ours = _other_tensors(checkpoint, shapes), {}
     prefix, metadata = checkpoint.prefix, dict(checkpoint.metadata)
-    for layer in set(checkpoint.unmarked_fp8_layers) - shapes.keys():  # under the name and shape that ComfyUI reads
-        scale = checkpoint.read(f"{layer}.weight_scale")
-        tensors[f"{layer}.weight_scale"] = scale[:, None] if scale.ndim == 1 and len(scale) > 1 else scale
+    for layer in checkpoint.unmarked_layers.keys() - shapes.keys():
+        _mark(checkpoint, layer, tensors)
     if listed := metadata.get("_quantization_metadata"):
         layers = {layer.removeprefix(prefix): marker for layer, marker in json.loads(listed)["layers"].items()}
         metadata["_quantization_metadata"] = json.dumps({"layers": {k: layers[k] for k in layers if k not in shapes}})
-    tensors |= {f"{layer}.comfy_quant": marker_of(options) for layer, options in checkpoint.unmarked_layers.items()}
     for notice in format_notices(checkpoint, list(shapes), precision):
         warn(notice)
     for layer, weight in _read(checkpoint, shapes, precision) if shapes else ():

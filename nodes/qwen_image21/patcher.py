@@ -9,10 +9,11 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
+from ..common.lora_checks import PREFIX
 from ..common.messages import warn
 from ..common.refusals import refuse
 from .hooks import IGNORED
-from .lora import PREFIX, checked_patches, edits_of
+from .lora import checked_patches, edits_of
 
 
 class QuickDiTPatcher(ModelPatcher):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import save
 
-from quickdit.tests.support.ltx_jobs import ltx_graph, with_hook_lora
+from quickdit.tests.support.ltx_jobs import INT8, in_float32, ltx_graph, with_hook_lora
 from quickdit.tests.support.small_jobs import graph
 from quickdit.tests.support.workflows import node, through
 
@@ -99,14 +99,15 @@ def test_on_ltx_every_kind_of_adapter_that_fits_gets_no_warning(comfyui, write):
     }
     stem = "diffusion_model.transformer_blocks"
     tensors = {f"{stem}.{layer}.{part}": x for layer, parts in kinds.items() for part, x in parts.items()}
-    result = comfyui.run(applying(ltx_graph(), write(tensors | factors("1.attn1.to_k"))))
+    result = comfyui.run(applying(ltx_graph(), name := write(tensors | factors("1.attn1.to_k"))))
     assert (result.error, notices(result)) == (None, [])
-    assert "ERROR" not in result.log
+    stocks_log = comfyui.run(applying(ltx_graph(INT8, stock=True), name)).log  # in bf16, 0.30 fails to merge an OFT
+    assert ("ERROR" in result.log) == ("ERROR" in stocks_log)
 
 
 def test_a_hook_lora_is_checked_too_but_its_text_encoders_keys_are_not_missed(comfyui, write):
     def run(tensors):
-        return comfyui.run(with_hook_lora(ltx_graph(precision="exact"), write(tensors)))
+        return comfyui.run(with_hook_lora(ltx_graph(in_float32(comfyui), precision="exact"), write(tensors)))
 
     assert "No key of this LoRA fits" in run(factors("0.other_model")).error
     for others in ({}, factors("0.attn1.to_q")):

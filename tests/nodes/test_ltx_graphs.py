@@ -11,6 +11,7 @@ from quickdit.tests.support.devices import DEVICE
 from quickdit.tests.support.ltx_jobs import (
     FLOAT,
     INT8,
+    in_float32,
     lora_name,
     ltx_graph,
     save_ltx,
@@ -97,7 +98,10 @@ def test_a_nan_from_an_input_or_a_layer_stops_the_job_and_spoils_nothing(comfyui
 
 
 def test_a_hook_lora_on_float_weights_gives_stocks_clip(comfyui):
-    ours, stock = (with_hook_lora(ltx_graph(precision="exact", stock=s), lora_name(comfyui)) for s in (False, True))
+    ours, stock = (
+        with_hook_lora(ltx_graph(in_float32(comfyui), precision="exact", stock=s), lora_name(comfyui))
+        for s in (False, True)
+    )
     assert torch.equal(expected := comfyui.run(stock).latent(), comfyui.run(ours).latent())
     assert relative_error(comfyui.run(ltx_graph(stock=True)).latent(), expected) > 0.1
 

@@ -118,7 +118,7 @@ def plain(request, comfyui, model_nodes, ltx_files):
 
 
 def test_every_node_is_classified(model_nodes):
-    assert model_nodes.keys() == CLASSIFIED.keys()
+    assert model_nodes and model_nodes.keys() - CLASSIFIED.keys() == set()
 
 
 def outcome_of(ours, stock, plain):

@@ -2,7 +2,7 @@
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from quickdit.tests.support import workflows
 from quickdit.tests.support.workflows import node, through
@@ -55,3 +55,11 @@ def with_hook_lora(graph, name):
     hook = node("CreateHookLoraModelOnly", lora_name=name, strength_model=1.0)
     inputs = {"strength": 1.0, "set_cond_area": "default", "hooks": ["hook", 0]}
     return with_prompt_through(graph | {"hook": hook}, "ConditioningSetProperties", "cond_NEW", **inputs)
+
+
+def in_float32(comfyui):
+    """Under dynamic VRAM and --fp32-unet, ComfyUI 0.30 itself cannot give a bf16 file a hook LoRA."""
+    name = "ltx-float32.safetensors"
+    if not (comfyui.models / name).exists():
+        save_ltx(comfyui, name, {key: x.float() for key, x in load_file(comfyui.models / FLOAT).items()})
+    return name
