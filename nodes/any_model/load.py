@@ -27,7 +27,7 @@ from ...kernels.operations import operations_for
 from ..common.attention_override import override_attention
 from ..common.call_counts import CallCounts
 from ..common.job_report import SELECTION, described
-from ..common.lora_checks import FAMILY
+from ..common.lora_checks import FAMILY, watch_bypass_loras
 from ..common.messages import warn
 from ..common.refusals import refuse
 from . import read_weights
@@ -147,6 +147,7 @@ def open_any_model(family: Family, files: ModelFiles, precision: str, attention:
         _allow_merging(patcher.model.diffusion_model)
     setattr(patcher.model, FAMILY, family)
     stop_at_non_finite(patcher)
+    watch_bypass_loras(patcher)
     name, report = selection.precision.NAME, described(selection)
     calls = _layer_counts(f"{name}{f' and {DEFAULT.NAME}' * (name != DEFAULT.NAME and DEFAULT in kept)} layer")
     taken, left = swap_layers(patcher.model.diffusion_model, family, selection.precision, calls)

@@ -6,6 +6,7 @@ functions of ComfyUI that merged, bypass and hook LoRAs all go through. Other mo
 
 import logging
 import os
+import re
 from collections.abc import Iterable
 from functools import wraps
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import comfy.lora
 import comfy.utils
 import torch
+from comfy.patcher_extension import CallbacksMP
 from torch import Tensor
 
 from ...engine.families import QWEN_IMAGE_21, Family
@@ -24,7 +26,10 @@ from .messages import warn
 
 PREFIX = "diffusion_model."
 FAMILY = "quickdit_family"  # an attribute of a model whose module is ComfyUI's
-_NOT_LOADED = "lora key not loaded: "
+_NOT_LOADED, _BYPASS = "lora key not loaded: ", "bypass_lora"
+OLDER_WIDTH = 3072
+# How an error about shapes gives away a weight of that model: by its width, or by its number of elements.
+OLDER_SIZES = {OLDER_WIDTH * other for other in (1, 64, 256, 3072, 6144, 12288)}
 _TEXT_ENCODER = ("lora_te", "text_encoder")
 _stock_key_map, _stock_load_lora = comfy.lora.model_lora_keys_unet, comfy.lora.load_lora
 
@@ -61,31 +66,56 @@ def _is_finite(tensor: Tensor) -> bool:
     return all(extreme.isfinite() for extreme in (tensor.float() if tensor.itemsize == 1 else tensor).aminmax())
 
 
-def _fits(model: Any, key: Any, patch: Any) -> bool:
+def misfit_error(key: str, problem: str) -> ValueError:
+    """For Qwen-Image-2.1."""
+    if OLDER_SIZES & {int(number) for number in re.findall(r"\d+", problem)}:
+        return ValueError(
+            f"This LoRA is for the older, {OLDER_WIDTH}-wide Qwen-Image, and does not fit Qwen-Image-2.1's {key}. "
+            "Use one that was trained on 2.1"
+        )
+    return ValueError(f"QuickDiT cannot apply a LoRA to {key}: {problem}. Is it for this model?")
+
+
+def _problem_of(model: Any, key: Any, patch: Any) -> str | None:
     """ComfyUI's own merge decides, on tensors that have only shapes."""
     name, offset = (key, None) if isinstance(key, str) else key[:2]
     with complaints() as problems:
         try:
-            weight = torch.empty(comfy.utils.get_attr(model, name).shape, dtype=torch.float32, device="meta")
+            if (stored := comfy.utils.get_attr(model, name)) is None:
+                return "the model has no such weights"
+            weight = torch.empty(stored.shape, dtype=torch.float32, device="meta")
             comfy.lora.calculate_weight([(1.0, patch, 1.0, offset, None)], weight, name)
         except (AttributeError, IndexError, RuntimeError) as error:
             problems.append(str(error))
-    return all("meta tensor" in problem for problem in problems)  # such a merge needs values, as OFT's does
+    return next((x for x in problems if "meta tensor" not in x), None)  # such a merge needs values, as OFT's does
 
 
-def _check_fit(patches: dict[Any, Any], dropped: list[str], key_map: _OurKeyMap) -> None:
-    changes = {key: patch for key, patch in patches.items() if not is_setting(patch)}
-    misfits = []
-    if key_map.family is not QWEN_IMAGE_21:  # our engine refuses them as it merges
-        ours = (key for key in changes if name_of(key).startswith(PREFIX))
-        misfits = [name_of(key) for key in ours if not _fits(key_map.model, key, changes[key])]
+def _fitting(patches: dict[Any, Any], dropped: list[str], key_map: _OurKeyMap) -> dict[Any, Any]:
+    changes = [key for key, patch in patches.items() if not is_setting(patch)]
+    ours = (key for key in changes if name_of(key).startswith(PREFIX))
+    misfits = {key: problem for key in ours if (problem := _problem_of(key_map.model, key, patches[key]))}
+    names = list(map(name_of, misfits))
+    if misfits and key_map.family is QWEN_IMAGE_21:
+        raise misfit_error(names[0], next(iter(misfits.values())))
     if len(misfits) == len(changes):
-        detail = some(misfits + dropped) or "it holds no weights"
+        detail = some(names + dropped) or "it holds no weights"
         raise ValueError(f"No key of this LoRA fits {key_map.family.name}: {detail}. Use one made for this model.")
     if dropped:
         warn(f"ComfyUI found no layer for these keys of the LoRA, so they have no effect: {some(dropped)}")
     if misfits:
-        warn(f"These parts of the LoRA do not fit this model's weights, so they have no effect: {some(misfits)}")
+        warn(f"These parts of the LoRA do not fit this model's weights, so they have no effect: {some(names)}")
+    return {key: patch for key, patch in patches.items() if key not in misfits}  # a bypass LoRA would fail on them
+
+
+def _warn_of_lost_bypass(patcher: Any) -> None:
+    earlier, last = patcher, patcher.injections.get(_BYPASS)
+    while last and (earlier := earlier.parent):
+        if earlier.injections.get(_BYPASS, last) != last:
+            return warn("ComfyUI keeps only the last of several bypass LoRAs. Add the others with Load LoRA.")
+
+
+def watch_bypass_loras(patcher: Any) -> None:
+    patcher.add_callback(CallbacksMP.ON_PRE_RUN, _warn_of_lost_bypass)
 
 
 @wraps(_stock_key_map)
@@ -119,7 +149,7 @@ def _load_lora(
         dropped = [key for key in dropped if not key.startswith(_TEXT_ENCODER)]
         if unused and not dropped and not patches:
             return patches
-    _check_fit(patches, dropped, to_load)
+    patches = _fitting(patches, dropped, to_load)
     warn_of_unread_alpha(tensors)
     return patches
 

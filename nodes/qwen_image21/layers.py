@@ -1,10 +1,11 @@
 """Stock's layers on our module: LoRA nodes find their names and shapes, and other nodes call them or hook them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ...engine.qwen_image21.denoiser import Denoiser
 from ..common.refusals import refuse
@@ -25,8 +26,11 @@ class _NoValues(Tensor):
 
 
 class _Layer(nn.Module):
+    weight: Any
+    bias: Any
+
     def __init__(self, denoiser: Denoiser, name: str, shape: tuple[int, ...]) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # a Linear's would allocate its weight
         self._denoiser, self._name, self.bias = denoiser, name, None
         # Not a Parameter, which ComfyUI would move.
         self.weight = self.own_weight = torch.empty(shape, dtype=denoiser.dtype, device="meta").as_subclass(_NoValues)
@@ -44,11 +48,18 @@ class _Layer(nn.Module):
         destination[prefix + "weight"] = self.weight
 
 
+class _Linear(_Layer, nn.Linear):
+    """Some nodes find their layers by this class."""
+
+
 class _Group(nn.Module):
     """Indexable, because ComfyUI follows a name such as `modulation.1` by index."""
 
     def __getitem__(self, index: int) -> nn.Module:
         return self.get_submodule(str(index))
+
+    def __iter__(self) -> Iterator[nn.Module]:
+        return self.children()
 
     def forward(self, *_args: Any, **_kwargs: Any) -> None:
         refuse("calling a whole block or attention of the model, as some block caches do")
@@ -66,14 +77,19 @@ class StockLayers:
         root.transformer_blocks, config = nn.ModuleList(), denoiser.config
         # The MLP under both of its spellings. ComfyUI makes its map of LoRA keys from these names, and offers a model
         # no other way to extend it.
-        for layer, shape in (config.fused().layer_shapes() | config.fused(False).layer_shapes()).items():
+        # The halves come last, so that its map names them, and not rows of `gate_up`, which a bypass LoRA would drop.
+        shapes = config.fused().layer_shapes() | config.fused(False).layer_shapes()
+        unweighted = [f"transformer_blocks.{i}.img_norm{n}" for i in range(config.blocks) for n in (1, 2)]
+        for layer in [*shapes, *unweighted, "pe_embedder", "norm_out.norm"]:
             *path, name = layer.split(".")
             parent = root
             for part in path:
                 if not hasattr(parent, part):
                     parent.add_module(part, _Group())
                 parent = parent.get_submodule(part)
-            parent.add_module(name, _Layer(denoiser, layer, shape))
+            shape = shapes.get(layer)
+            parent.add_module(name, (_Linear if shape[1:] else _Layer)(denoiser, layer, shape) if shape else _Group())
+        self._blocks, self._block_count = root.transformer_blocks, config.blocks
         self._places = [
             (f"{path}.{name}".lstrip("."), parent._modules, name, module)
             for path, parent in root.named_modules()
@@ -83,11 +99,13 @@ class StockLayers:
 
     def changed(self) -> dict[str, Any]:
         """What to call for each layer that another node has hooked or replaced. It refuses any other change."""
-        calls = {}
+        if len(self._blocks) != self._block_count:
+            refuse("adding or removing blocks, as nodes that repeat or prune layers do")
+        calls, all_hooked = {}, bool(_global_forward_hooks or _global_forward_pre_hooks)
         for path, siblings, name, module in self._places:
-            if siblings.get(name) is not module or _is_hooked(module):
+            if siblings.get(name) is not module or _is_hooked(module) or (all_hooked and isinstance(module, _Linear)):
                 if path not in self.names:
-                    refuse("hooks on a whole block or attention, as block caches and block swapping put on", [path])
+                    refuse("hooks on a whole block or on a part other than a linear, as block caches put on", [path])
                 calls[path] = siblings[name]
             state = vars(module)
             if path in self.names and (

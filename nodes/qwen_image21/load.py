@@ -10,6 +10,7 @@ from ...engine.files.model_files import ModelFiles
 from ...engine.log import logger
 from ...engine.qwen_image21.loading import open_denoiser
 from ..common.job_report import SELECTION, described
+from ..common.lora_checks import watch_bypass_loras
 from ..common.messages import warn
 from .memory import ComfyUIRam
 from .model import QuickDiTModel, compute_dtype, prepare_job
@@ -23,6 +24,7 @@ def open_qwen_image21(files: ModelFiles, precision: str, attention: str, **_comf
     patcher = QuickDiTPatcher(QuickDiTModel(denoiser), device, torch.device("cpu"))
     patcher.cached_patcher_init = (open_qwen_image21, (files, precision, attention))
     patcher.add_wrapper(WrappersMP.PREPARE_SAMPLING, prepare_job)
+    watch_bypass_loras(patcher)
     patcher.set_attachments(SELECTION, described(denoiser.selection))
     logger.info("QuickDiT opened %s: %s", files.name, denoiser.describe(denoiser.selection.attention))
     return patcher

@@ -1,6 +1,5 @@
 """ComfyUI's weight patches as edits that the engine merges, by ComfyUI's own maths."""
 
-import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,12 +11,9 @@ from torch import Tensor
 from ...engine.log import some
 from ...engine.qwen_image21.config import Config, halves_of
 from ..common.complaints import complaints
-from ..common.lora_checks import PREFIX, is_setting, name_of
+from ..common.lora_checks import PREFIX, is_setting, misfit_error, name_of
 
 SUFFIX = ".weight"
-OLDER_WIDTH = 3072
-# How an error about shapes gives away a weight of that model: by its width, or by its number of elements.
-OLDER_SIZES = {OLDER_WIDTH * other for other in (1, 64, 256, 3072, 6144, 12288)}
 
 Patch = tuple[float, Any, float, Any, Any]  # strength, adapter or difference, the model's strength, offset, function
 
@@ -86,9 +82,4 @@ class Merge:
             problems.append("the result holds NaN or infinity")
         if not problems:
             return merged
-        if OLDER_SIZES & {int(number) for number in re.findall(r"\d+", problems[0])}:
-            raise ValueError(
-                f"This LoRA is for the older, {OLDER_WIDTH}-wide Qwen-Image, and does not fit Qwen-Image-2.1's "
-                f"{self._key}. Use one that was trained on 2.1"
-            )
-        raise ValueError(f"QuickDiT cannot apply a LoRA to {self._key}: {problems[0]}. Is it for this model?")
+        raise misfit_error(self._key, problems[0])

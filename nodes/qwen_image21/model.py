@@ -161,7 +161,8 @@ def prepare_job(prepare: Any, patcher: Any, noise_shape: Sequence[int], conds: d
     attention = attending_for(
         options, options.get(ATTENTION_OPTION, patcher.model.denoiser.selection.attention), 0, 1
     ).kind
-    patcher.model.weights_cap = math.inf  # should the last job have ended without `cleanup`
+    patcher.model.weights_cap = math.inf  # this and the next, should the last job have ended without `cleanup`
+    patcher.model.diffusion_model.cache.drop_passing()
     is_hooked = has_hooks(options, patcher.model.denoiser.config.blocks)
     patcher.model.denoiser.expects_calls = patcher.may_hook_layers()
     patcher.model.job = _Job(attention, cache_device(options, attention), is_hooked, tuple(prefixes))

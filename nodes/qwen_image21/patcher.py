@@ -15,6 +15,8 @@ from ..common.refusals import refuse
 from .hooks import IGNORED
 from .lora import checked_patches, edits_of
 
+_AROUND_CALLS = (WrappersMP.OUTER_SAMPLE, WrappersMP.APPLY_MODEL, WrappersMP.DIFFUSION_MODEL)
+
 
 class QuickDiTPatcher(ModelPatcher):
     """Clones share one denoiser, so each brings it up to date with its own patches before it runs."""
@@ -49,7 +51,7 @@ class QuickDiTPatcher(ModelPatcher):
 
     def may_hook_layers(self) -> bool:
         """Before a job, to keep VRAM for that. A wrapper may put hooks on for one call, but ComfyUI's caches do not."""
-        wrappers = self.wrappers.get(WrappersMP.DIFFUSION_MODEL, {}).keys() - {"easycache"}
+        wrappers = {key for kind in _AROUND_CALLS for key in self.wrappers.get(kind, {})} - {"easycache", "lazycache"}
         patched = any(name.startswith(PREFIX) for name in self.object_patches)
         return bool(self.injections or wrappers or patched or "model_function_wrapper" in self.model_options)
 

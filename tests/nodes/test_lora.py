@@ -226,11 +226,11 @@ def test_a_lora_at_strength_0_rebuilds_nothing(comfyui):
     [
         ({BLOCK_LAYERS[0]: lora(torch.ones(3072, 3072))[0]}, "for the older, 3072-wide Qwen-Image"),
         ({BLOCK_LAYERS[0]: lokr(torch.ones(3072, 3072))[0]}, "for the older, 3072-wide Qwen-Image"),
-        ({f"{MLP}.proj": lora(torch.ones(256, 256))[0]}, f"cannot apply a LoRA to diffusion_model.{MLP}.gate_up"),
+        ({f"{MLP}.proj": lora(torch.ones(256, 256))[0]}, f"cannot apply a LoRA to diffusion_model.{MLP}.proj"),
         ({"proj_out": {"diff": torch.ones(3)}}, "SHAPE MISMATCH"),
         ({"proj_out": {"diff": torch.full((64, 256), torch.nan)}}, "This LoRA holds NaN"),
         ({"proj_out": lora(torch.ones(64, 256))[0] | {"alpha": torch.tensor(1e300, dtype=float)}}, "result holds NaN"),
-        ({"proj_out": {"diff_b": torch.ones(64)}}, "cannot patch diffusion_model.proj_out.bias"),
+        ({"proj_out": {"diff_b": torch.ones(64)}}, "diffusion_model.proj_out.bias: the model has no such weights"),
         ({"double_blocks.0.img_attn.qkv": lora(torch.ones(8, 8))[0]}, "No key of this LoRA fits"),
     ],
 )

@@ -187,3 +187,27 @@ def test_attention_hints_are_no_misfits_and_no_lora(comfyui, write, route):
     result = comfyui.run(applying(job(), write(factors(f"0.{attention}.to_q") | hint)))
     assert (result.error, notices(result)) == (None, [])
     assert "No key of this LoRA fits" in comfyui.run(applying(job(), write(factors("0.other_model") | hint))).error
+
+
+def test_a_bypass_lora_that_a_later_one_displaces_is_warned_of(comfyui, write, route):
+    job, attention = route
+    first, second = (write(factors(f"0.{attention}.{layer}")) for layer in ("to_v", "to_k"))
+    for graph_, warned in (
+        (applying(job(), first, BYPASS), False),
+        (applying(applying(job(), first, BYPASS), second, BYPASS), True),
+    ):
+        result = comfyui.run(graph_)
+        assert result.error is None and ["only the last of several" in x for x in notices(result)] == [True] * warned
+
+
+def test_a_bypass_lora_of_a_wrong_shape_is_named(comfyui, write):
+    def older(layer):
+        stem = f"diffusion_model.transformer_blocks.0.{layer}"
+        return {f"{stem}.lora_A.weight": torch.ones(4, 3072), f"{stem}.lora_B.weight": torch.ones(3072, 4)}
+
+    assert "for the older, 3072-wide" in comfyui.run(applying(graph(), write(older("attn.to_q")), BYPASS)).error
+    fitting = factors("0.attn1.to_v")
+    partly, alone = (
+        comfyui.run(applying(ltx_graph(), write(x), BYPASS)) for x in (fitting | older("attn1.to_q"), fitting)
+    )
+    assert torch.equal(partly.latent(), alone.latent()) and "do not fit" in notices(partly)[0]

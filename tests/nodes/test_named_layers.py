@@ -16,15 +16,15 @@ NAME, BATCHED = "unmerged.safetensors", {"cfg": 4.0, "batch": 2, **EDIT}
 BOUNDS = {"exact": 1e-4, "int8": 0.04, "mxfp8": 0.1, "int4": 0.2, "int4-a4": 0.3, "nvfp4": 0.3}
 
 
-def saved_lora(comfyui, oracle, size, in_blocks=False, name=NAME):
+def saved_lora(comfyui, oracle, size):
     """On every linear, where it is `size` times the weight. Returns the oracle with it merged."""
     merged, lora = copy.deepcopy(oracle), {}
     for key, weight in merged.named_parameters():
-        if weight.ndim == 2 and (key.startswith("transformer_blocks") or not in_blocks):
+        if weight.ndim == 2:
             down, up = torch.randn(8, weight.shape[1]), torch.randn(len(weight), 8) * size * weight.std() / 8**0.5
-            lora |= {f"diffusion_model.{key[:-7]}.lora_{side}.weight": x for side, x in (("A", down), ("B", up))}
+            lora |= {f"transformer.{key[:-7]}.lora_{side}.weight": x for side, x in (("A", down), ("B", up))}
             weight += up @ down
-    save_file(lora, comfyui.base / "models" / "loras" / name)
+    save_file(lora, comfyui.base / "models" / "loras" / NAME)
     return merged
 
 
@@ -40,7 +40,7 @@ def merged(comfyui, oracle):
     return saved_lora(comfyui, oracle, 0.5)
 
 
-@pytest.mark.parametrize("way", ["hooks", "bypass", "another forward", "another module"])
+@pytest.mark.parametrize("way", ["hooks", "a global hook", "bypass", "another forward", "another module"])
 def test_in_exact_it_is_the_float_merge_and_leaves_nothing_behind(comfyui, merged, way):
     plain, expected = comfyui.run(graph(precision="exact", **BATCHED)).latent(), sampled_by_diffusers(merged, **BATCHED)
     result = comfyui.run(unmerged(graph(precision="exact", **BATCHED), way))
@@ -116,6 +116,9 @@ def test_hooks_that_go_take_their_prefix_with_them(comfyui, oracle, merged):
 
 def test_another_strength_reads_no_weight_and_uses_no_old_prefix(comfyui, oracle, merged):
     comfyui.run(unmerged(graph(precision="exact"), "bypass")).latent()
-    result = comfyui.run(unmerged(graph(precision="exact"), "bypass", strength=0.0))
-    assert relative_error(result.latent(), sampled_by_diffusers(oracle)) < 1e-4
+    result = comfyui.run(unmerged(graph(precision="exact"), "bypass", strength=0.5))
+    halfway = copy.deepcopy(oracle)
+    for weight, changed in zip(halfway.parameters(), merged.parameters(), strict=True):
+        weight.lerp_(changed, 0.5)
+    assert relative_error(result.latent(), sampled_by_diffusers(halfway)) < 1e-4
     assert "a model file is opened" not in result.log

@@ -55,6 +55,8 @@ ROUTES = {
     "replacing a part of the model": lambda: small_jobs.patched("object patch", steps=1),
     "an attn1_patch that changes the number": lambda: small_jobs.hooked("drop a key", steps=1),
     "hooks on a whole block": lambda: with_change("transformer_blocks.1.img_mlp", "halve its input"),
+    "hooks on a whole block or on a part": lambda: with_change("transformer_blocks.0.img_norm1", "halve its input"),
+    "adding or removing blocks": lambda: with_change("transformer_blocks", "one more"),
     "giving a layer another weight": lambda: with_change(LAYER, "another weight"),
     "giving a layer another weight or a bias": lambda: with_change("img_in", "a bias"),
     "writing into a layer's weight": lambda: with_change(LAYER, "write its weight"),

@@ -4,6 +4,8 @@ from safetensors.torch import save
 
 from quickdit.cli import main
 from quickdit.engine import load
+from quickdit.engine.files.checkpoint import open_checkpoint
+from quickdit.engine.files.model_files import find_files
 from quickdit.tests.support.bad_files import with_zeros
 from quickdit.tests.support.random_weights import quantized_by_kitchen
 
@@ -63,3 +65,10 @@ SOUND = {
 def test_a_sound_file_with_zeros_loads(weights, saved, stored, zeros):
     # Adding zero clears the sign of a negative one.
     load(saved(stored({key: SOUND[zeros](key, x) + 0.0 for key, x in weights.items()})))
+
+
+def test_a_tensor_of_more_axes_may_end_any_of_them_in_zeros(saved):
+    experts, convolution = torch.randn(4, 256, 1024), torch.randn(64, 1024, 3, 3)
+    experts[2, 200:], convolution[5::2, 512:] = 0, 0
+    with open_checkpoint(find_files(saved({"experts": experts, "convolution": convolution}))) as checkpoint:
+        assert len(checkpoint.entries) == 2

@@ -1,6 +1,8 @@
 """What other people's nodes do to a model's named layers."""
 
 import logging
+from functools import partial
+from types import SimpleNamespace
 
 import comfy.model_management
 import folder_paths
@@ -8,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from comfy.patcher_extension import WrappersMP
 from safetensors.torch import load_file
+from torch.nn.modules.module import register_module_forward_hook
 
 from .registry import node
 
@@ -52,12 +55,17 @@ def StandInUnmergedLora(model, lora_name, strength, way):
     def hooks(module, sigma):
         wanted = {} if way == "hooks for the first step" and sigma < 1 else branches
         return [
-            module.get_submodule(layer).register_forward_hook(lambda _, x, y, branch=branch: y + branch(x[0]))
-            for layer, branch in wanted.items()
+            layer.register_forward_hook(lambda _, x, y, branch=wanted[name]: y + branch(x[0]))
+            for name, layer in module.named_modules()
+            if isinstance(layer, torch.nn.Linear) and name in wanted
         ]
 
-    if way.startswith("hooks"):
-        _for_each_call(model, hooks)
+    def global_hook(module, _sigma):
+        of_layer = {module.get_submodule(name): branch for name, branch in branches.items()}
+        return [register_module_forward_hook(lambda m, x, y: y + of_layer[m](x[0]) if m in of_layer else None)]
+
+    if "hook" in way:
+        _for_each_call(model, global_hook if way == "a global hook" else hooks)
         return model
     for layer, branch in branches.items():
         original = model.get_model_object(path := f"diffusion_model.{layer}")
@@ -90,6 +98,7 @@ def StandInLayerChange(model, layer, kind):
         "note its rows": lambda: on_layer(lambda m: m.register_forward_pre_hook(note_rows)),
         "another weight": lambda: on_layer(lambda m: Attribute(m, "weight", torch.zeros(m.weight.shape))),
         "a bias": lambda: on_layer(lambda m: Attribute(m, "bias", torch.zeros(len(m.weight)))),
+        "one more": lambda: on_layer(lambda m: SimpleNamespace(remove=partial(m.append(m[0]).pop, -1))),
         "write its weight": lambda: on_layer(lambda m: m.weight.data.add_(1)),
     }[kind]()
     return model

@@ -83,14 +83,16 @@ def _spellings(layer):
 def _key_map(model, *args):
     """In these spellings a fused MLP has no name, and its halves stand for its rows."""
     names = _older_key_map(model, *args)
-    for key, weight in model.state_dict().items():
-        if isinstance(model, comfy.model_base.QwenImage) and key.endswith(".img_mlp.gate_up.weight"):
-            mlp, rows = key.removeprefix("diffusion_model.").removesuffix(".gate_up.weight"), len(weight) // 2
-            for name in _spellings(f"{mlp}.gate_up"):
+    for key, weight in model.state_dict().items() if isinstance(model, comfy.model_base.QwenImage) else ():
+        layer = key.removeprefix("diffusion_model.").removesuffix(".weight")
+        if layer.endswith(".img_mlp.gate_up"):
+            mlp, rows = layer.removesuffix(".gate_up"), len(weight) // 2
+            for name in _spellings(layer):
                 del names[name]
             for half, start in (("gate_layer", 0), ("proj", rows)):
-                for name in _spellings(f"{mlp}.{half}"):
-                    names.setdefault(name, (key, (0, start, rows)))
+                names |= dict.fromkeys(_spellings(f"{mlp}.{half}"), (key, (0, start, rows)))
+        elif ".img_mlp." in layer:  # of two names for one spelling, the later wins
+            names |= dict.fromkeys(_spellings(layer), key)
     return names
 
 
