@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from ...kernels.common import disk_cache
@@ -11,6 +12,7 @@ CHUNK = 4 << 20
 CLOCK_TICK = 0.02  # seconds; two writes closer than this may leave the same time stamps
 
 Stamp = tuple[int, int, int, int]
+_entries: dict[str, bytes] = {}  # this process's own, for a disk cache that cannot be written
 
 
 def stamp_of(path: Path) -> Stamp:
@@ -20,11 +22,16 @@ def stamp_of(path: Path) -> Stamp:
 
 
 def remember(path: Path, stamp: Stamp, digest: str) -> None:
-    disk_cache.write("hashes", str(path.resolve()), f"{stamp}={digest}".encode())
+    key, entry = str(path.resolve()), f"{stamp}={digest}".encode()
+    disk_cache.write("hashes", key, entry)
+    _entries.pop(key, None)
+    if disk_cache.read("hashes", key) != entry:
+        _entries[key] = entry
 
 
 def _recall(path: Path) -> str | None:
-    stamp, _, digest = (disk_cache.read("hashes", str(path.resolve())) or b"").decode().partition("=")
+    key = str(path.resolve())
+    stamp, _, digest = (_entries.get(key) or disk_cache.read("hashes", key) or b"").decode().partition("=")
     return digest if stamp == str(stamp_of(path)) else None
 
 
@@ -46,6 +53,16 @@ def sha256_of(path: Path, on_progress: OnProgress = unreported, fresh: bool = Fa
         stamp, digest = hash_afresh(path, on_progress)
         remember(path, stamp, digest)
     return digest
+
+
+def sha256_of_each(paths: Iterable[Path], on_progress: OnProgress = unreported, fresh: bool = False) -> dict[Path, str]:
+    """With one count of bytes over all of them."""
+    sizes = {path: path.stat().st_size for path in paths}
+    digests, before, total = {}, 0, sum(sizes.values())
+    for path, size in sizes.items():
+        digests[path] = sha256_of(path, lambda done, _: on_progress(before + done, total), fresh)  # noqa: B023
+        before += size
+    return digests
 
 
 def combined(digests: dict[str, str]) -> str:
