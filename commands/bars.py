@@ -13,6 +13,8 @@ def byte_bar(label: str) -> Iterator[OnProgress]:
 
     def report(done: int, total: int) -> None:
         nonlocal bar
+        if not total:
+            return
         if bar is None or done < bar.n or total != bar.total:  # a new pass, such as hashing what has just arrived
             stack.close()
             bar = stack.enter_context(tqdm(desc=label, initial=done, total=total, unit="B", unit_scale=True))

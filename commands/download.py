@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..engine.files.model_files import typed_path
 from ..engine.hub import catalog
-from ..engine.hub.download import fetch
+from ..engine.hub.download import CANCELLED, fetch
 from ..engine.hub.source import from_catalog, from_fields
 from .bars import byte_bar
 
@@ -35,6 +35,10 @@ def run(args: argparse.Namespace) -> None:
         download = from_catalog(args.source, args.sha256)
     if not (path := args.models / download.target).exists():
         print(download.announcement, file=sys.stderr)
-    with byte_bar(path.name[:40]) as on_progress:
-        fetch(download, path, on_progress)
+    try:
+        with byte_bar(path.name[:40]) as on_progress:
+            fetch(download, path, on_progress)
+    except KeyboardInterrupt:
+        print(CANCELLED, file=sys.stderr)
+        raise
     print(f"{download.sha256}  {path}")

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 # Not `__name__`: ComfyUI names this package after the folder it was cloned into.
 logger = logging.getLogger("quickdit")
-OnProgress = Callable[[int, int], None]  # given what is done and the total; it may raise to interrupt
+OnProgress = Callable[[int, int], None]  # given what is done and the total, or 0 while waiting. It may raise
 
 
 def some(names: Iterable[object]) -> str:

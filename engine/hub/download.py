@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
@@ -15,7 +15,9 @@ from .catalog import Download
 from .hashes import combined, hash_afresh, sha256_of
 from .http_stream import NETWORK_ERRORS, WebPage, complete
 from .pins import check_pin
+from .waiting import wait_for
 
+CANCELLED = "The download was cancelled. Run it again, and it resumes where it stopped."
 _PAGE_ADVICE = (
     "Log in to your network or proxy, check HF_ENDPOINT, and try again: the download resumes where it stopped"
 )
@@ -27,10 +29,22 @@ def fetch(
     """Makes `path`, and a sharded model's other files beside it, what the pin says. Needs no request if they are."""
     if _is_there(download, path, on_progress):
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with sole_writer(path):
+    with _folder_for(path, depth=download.target.count("/") - 1), sole_writer(path):
         if not _is_there(download, path, on_progress):
             _Transfer(download, path, on_progress, warn).run()
+
+
+@contextmanager
+def _folder_for(path: Path, depth: int) -> Iterator[None]:
+    """Leaves none empty that it made, or that an earlier attempt did: those are the `depth` nearest."""
+    ours = [folder for level, folder in enumerate(path.parents) if level < depth or not folder.exists()]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        with suppress(OSError):  # at the first that holds something
+            for folder in ours:
+                folder.rmdir()
 
 
 def _is_there(download: Download, path: Path, on_progress: OnProgress) -> bool:
@@ -65,11 +79,10 @@ class _Transfer:
             for partial in self._partials.values():
                 partial.unlink(missing_ok=True)
             raise
-        except ConnectionError:
+        finally:
             for partial in self._partials.values():
                 if partial.exists() and not partial.stat().st_size:
                     partial.unlink()
-            raise
         for name in filter(self._partials.__contains__, names):
             publish(self._partials[name], self._path.with_name(name), digests[name])
 
@@ -98,7 +111,7 @@ class _Transfer:
     def _remote(self, name: str) -> tuple[int, str]:
         """Its size and its tag."""
         with self._explained(name):
-            remote = get_hf_file_metadata(self._url(name))
+            remote = wait_for(lambda: get_hf_file_metadata(self._url(name)), poll=lambda: self._on_progress(0, 0))
         if remote.size is None:
             raise ConnectionError(
                 f"the server does not say how large {name} is, so it may show a login page. {_PAGE_ADVICE}"

@@ -12,6 +12,8 @@ from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 from tqdm import tqdm
 
+from .waiting import wait_for
+
 HEAD_BYTES = 64  # enough of a file's start to know it again
 CHUNK_BYTES = 1 << 20
 TIMEOUT_SECONDS = 60
@@ -29,13 +31,13 @@ class WebPage(Exception):
 
 
 class _GrowingFile:
-    """Reports its growth, and refuses to grow past what the disk was checked for.
+    """Refuses to grow past what the disk was checked for.
 
     It gives up the bytes that it has only once an answer has begun that is not a login page.
     """
 
-    def __init__(self, file: BinaryIO, size: int, on_size: Callable[[int], None], warn: Callable[[str], None]) -> None:
-        self._file, self._size, self._on_size, self._warn = file, size, on_size, warn
+    def __init__(self, file: BinaryIO, size: int, warn: Callable[[str], None]) -> None:
+        self._file, self._size, self._warn = file, size, warn
         file.seek(0)
         self._head = file.read(HEAD_BYTES)
         self._position = file.seek(0, 2)
@@ -61,6 +63,8 @@ class _GrowingFile:
         return bool(_HTML.match(chunk)) or (b"\0" in self._head and (among_weights or not self._position))
 
     def write(self, chunk: bytes) -> None:
+        if self._file.closed:
+            raise ValueError("the download was cancelled")
         if self._is_page(chunk):
             raise WebPage(chunk)
         # A server that ignores ranges sends the whole file. Older hubs append it, and do not show us the response.
@@ -73,7 +77,6 @@ class _GrowingFile:
             raise ValueError("the server sent more than it announced")
         self._head += chunk[: HEAD_BYTES - len(self._head)]
         self._position += self._file.write(chunk)
-        self._on_size(self._position)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -102,9 +105,7 @@ def _get_whole(url: str, file: _GrowingFile) -> None:
             file.write(chunk)
 
 
-def complete(file: BinaryIO, url: str, size: int, on_size: Callable[[int], None], warn: Callable[[str], None]) -> None:
-    """Brings a file that is open to read and append up to `size` bytes."""
-    growing = _GrowingFile(file, size, on_size, warn)
+def _get_rest(url: str, growing: _GrowingFile, size: int, warn: Callable[[str], None]) -> None:
     if (get := _resuming_get()) is None:
         warn(
             f"QuickDiT cannot resume downloads with huggingface_hub {huggingface_hub.__version__}, so one that stops "
@@ -118,3 +119,10 @@ def complete(file: BinaryIO, url: str, size: int, on_size: Callable[[int], None]
         except NETWORK_ERRORS:  # older hubs give up when a connection drops
             if growing.tell() <= before:
                 raise
+
+
+def complete(file: BinaryIO, url: str, size: int, on_size: Callable[[int], None], warn: Callable[[str], None]) -> None:
+    """Brings a file that is open to read and append up to `size` bytes. If `on_size` raises, close the file."""
+    growing = _GrowingFile(file, size, warn)
+    wait_for(lambda: _get_rest(url, growing, size, warn), poll=lambda: on_size(growing.tell()))
+    on_size(growing.tell())

@@ -1,9 +1,11 @@
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -104,6 +106,19 @@ def test_a_killed_download_leaves_nothing_finished_and_resumes(hub, target, else
     assert ("starts this one again" in caplog.text) == (afterwards == "no ranges")
 
 
+def test_ctrl_c_ends_a_stalled_download_and_leaves_no_empty_folder(hub, tmp_path, elsewhere):
+    hub.silent = ["GET"]
+    arguments = [sys.executable, "-m", "quickdit.cli", *command(), "--models", tmp_path / "models"]
+    options = {"cwd": elsewhere["cwd"], "env": elsewhere["env"] | hub.environment, "stderr": subprocess.PIPE}
+    restore_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a background shell ignores it
+    with subprocess.Popen(arguments, **options, preexec_fn=restore_ctrl_c) as process:
+        assert hub.stalled.wait(120)
+        process.send_signal(signal.SIGINT)
+        assert b"it resumes where it stopped" in process.communicate()[1]
+    assert (process.returncode, list(tmp_path.iterdir())) == (130, [])
+    assert [request[0] for request in hub.requests] == ["HEAD", "GET"]  # a timeout would have brought another
+
+
 @pytest.mark.parametrize("kept", [1, 100, len(CONTENT) - 1, len(CONTENT)])
 @pytest.mark.parametrize("fault", [None, "no ranges"])
 def test_a_part_of_any_length_is_resumed_or_started_again(hub, target, kept, fault):
@@ -134,7 +149,7 @@ def test_a_login_page_is_named_and_the_part_is_kept_to_resume(hub, target, capsy
     hub.page = methods, LOGIN, headers
     assert main(command()) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
-    assert [path.read_bytes() for path in target.parent.iterdir()] == [CONTENT[:kept]] * bool(kept)
+    assert [path.read_bytes() for path in target.parent.glob("*")] == [CONTENT[:kept]] * bool(kept)
     hub.page = None
     assert main(command()) == 0
     assert hub.requests[-1][2] == (f"bytes={kept}-" if kept else None)
@@ -174,7 +189,7 @@ def test_a_fault_is_named_and_leaves_nothing(hub, tmp_path, capsys, change, fiel
     vars(hub).update(change)
     assert main(command(**fields)) == 1
     assert message in capsys.readouterr().err.splitlines()[-1]
-    assert files_in(tmp_path) == []
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_an_unreachable_hub_and_offline_mode_say_what_to_do(hub, monkeypatch, capsys):

@@ -38,6 +38,8 @@ class FakeHub(ThreadingHTTPServer):
         self.files, self.requests = {}, []  # content by path; (method, path, Range, Authorization)
         self.refusal = None  # (status, error code)
         self.fault = None  # once: "cut", "stall", "flip" or "overlong"; until reset: "no ranges"
+        self.silent = []  # methods that get no answer
+        self.stalled.clear()
         self.page = None  # (methods, content, headers): a proxy's own answer, with status 200
 
     def __enter__(self):
@@ -72,6 +74,9 @@ class _Handler(BaseHTTPRequestHandler):
         repo, rest = unquote(self.path).split("/resolve/")
         revision, name = rest.split("/", 1)
         hub.requests.append((self.command, name, wanted, self.headers["Authorization"]))
+        if self.command in hub.silent:
+            hub.stalled.set()
+            return hub.released.wait(120)
         if hub.page and self.command in hub.page[0]:
             self._answer(200, hub.page[2])
             return self.wfile.write(hub.page[1] * (self.command == "GET"))
