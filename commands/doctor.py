@@ -2,14 +2,9 @@
 
 import argparse
 import json
-from typing import Any
 
-import torch
-
-from ..engine.doctor.findings import as_text, examine
-from ..engine.doctor.tables import markdown
-from ..engine.doctor.timings import timings
-from ..engine.qwen_image21.benchmark.entries import REPEATS, race_on
+from ..engine.doctor.findings import as_text, examine, sections_of
+from ..engine.qwen_image21.benchmark.report import add_race
 from ..engine.qwen_image21.config import Config
 from ..engine.selection import default_dtype
 from ..kernels.gpu import resolve_device
@@ -22,24 +17,15 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true")
 
 
-def _bench(device: torch.device, findings: dict[str, Any], sections: dict[str, list[str]]) -> None:
-    """Adds to both as it goes, so that a failure loses nothing that was measured."""
-    findings["timings"] = timings(device, default_dtype(device))
-    sections["Timings"] = markdown(findings["timings"]).splitlines()
-    findings["race"], findings["fastest"] = race_on(device)
-    method = f"A step here is {REPEATS} blocks of the model's 32, on random weights.\n"
-    sections |= {"Race": [method, *markdown(findings["race"]).splitlines()], "Fastest": [findings["fastest"]]}
-
-
 def run(args: argparse.Namespace) -> None:
     device = resolve_device(args.device)
     findings, failure = examine(device, default_dtype(device), Config().uses, retry=True), None
-    sections: dict[str, list[str]] = {}
+    sections = sections_of(findings)
     try:
         if args.bench:
-            _bench(device, findings, sections)
+            add_race(device, findings, sections)
     except RuntimeError as error:  # CUDA's, which may be the peer's fault. The report matters most on such a card
         failure = f"the timing stopped, because CUDA failed: {error}"
-    print(json.dumps(findings, indent=1) if args.json else as_text(findings, sections))
+    print(json.dumps(findings, indent=1) if args.json else as_text(sections))
     if failure or not findings["ok"]:
         raise KernelFault(failure or "not every kernel works on this machine")

@@ -15,7 +15,8 @@ CONTEXT_DIM = 32
 _TOKENS_PER_FIELD = 8
 
 _SYNONYMS = {"gray": "grey", "violet": "purple", "disc": "circle", "ball": "circle", "box": "square", "plus": "cross"}
-_FILLER = {"a", "an", "the", "it", "on", "with", "of", "to", "into", "and", "make", "turn", "change", "background"}
+_FILLER, _EDITING = {"a", "an", "the", "it"}, {"to", "into", "make", "turn", "change"}
+_JOINING = {"on", "with", "of", "and", "background"}
 VOCABULARY = f"colours: {', '.join(COLOURS)}; shapes: {', '.join(SHAPES)}; backgrounds: {', '.join(BACKGROUNDS)}"
 
 
@@ -31,21 +32,36 @@ class Request(NamedTuple):
     def notice(self) -> str | None:
         if not self.ignored:
             return None
-        return f"The demo model ignores: {', '.join(self.ignored)}. It knows {VOCABULARY}."
+        ignored = ", ".join(self.ignored)
+        return f"The demo model ignores what it cannot draw: {ignored}. It draws one shape, and knows {VOCABULARY}."
+
+
+def _cannot_draw(before: str, word: str, after: str, has_colour: bool) -> str | None:
+    """A shape in a background's colour, or the other way round."""
+    if word in COLOURS and after not in SHAPES and (after == "background" or before in ("on", "background")):
+        return f"{word} background"
+    if word in BACKGROUNDS and after in SHAPES and before != "on":
+        return f"{word} {after}"
+    if word in BACKGROUNDS and before in SHAPES and after != "background" and not has_colour:
+        return f"{word} {before}"
+    return None
 
 
 def parse(prompt: str) -> Request:
     """Of two words for one thing the later counts, as in "turn the circle into a square"."""
     words = [_SYNONYMS.get(word, word) for word in re.findall(r"\w+", prompt.casefold())]
+    is_edit, words = not _EDITING.isdisjoint(words), [word for word in words if word not in _FILLER | _EDITING]
     found: list[str | None] = [None] * len(CHOICES)
     ignored = []
-    for word, following in zip(words, [*words[1:], ""], strict=False):
+    for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
         field = next((index for index, choices in enumerate(CHOICES) if word in choices), None)
-        if word in COLOURS and following == "background":
-            ignored.append(f"{word} background")
+        if impossible := _cannot_draw(before, word, after, has_colour=found[0] is not None):
+            ignored.append(impossible)
         elif field is not None:
+            if (earlier := found[field]) and earlier != word and not is_edit:
+                ignored.append(earlier)
             found[field] = word
-        elif word not in _FILLER:
+        elif word not in _JOINING:
             ignored.append(word)
     return Request(found[0], found[1], found[2], tuple(dict.fromkeys(ignored)))
 

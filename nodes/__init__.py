@@ -3,6 +3,7 @@
 from comfy_api.latest import ComfyExtension, io
 
 from .attention import QuickDiTAttention
+from .common.editor import serve_the_editor
 from .common.job_start import check_pins_first
 from .demo import QuickDiTDemo
 from .hub_loader import QuickDiTHubLoader
@@ -18,6 +19,7 @@ class QuickDiTExtension(ComfyExtension):
     async def on_load(self) -> None:
         drop_caches_on_free()
         check_pins_first()
+        serve_the_editor()
 
     async def get_node_list(self) -> list[type[io.ComfyNode]]:
         return [QuickDiTLoader, QuickDiTHubLoader, QuickDiTPins, QuickDiTAttention, QuickDiTReport, QuickDiTDemo]

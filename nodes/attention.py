@@ -22,8 +22,8 @@ class QuickDiTAttention(io.ComfyNode):
             display_name="QuickDiT Attention",
             category="QuickDiT",
             description=(
-                "Speeds up large pictures and long videos by running a model's attention in 8 bits. After a job, the "
-                "sampler shows how many calls were sped up."
+                "Speeds up large pictures and long videos by running a model's attention in 8 bits. After a job, it "
+                "shows how many calls were sped up."
             ),
             inputs=[
                 io.Model.Input("model", tooltip="The model on its way to the sampler, from any loader."),

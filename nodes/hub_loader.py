@@ -1,19 +1,21 @@
 """QuickDiTHubLoader: the loader for a model that a workflow names by its download."""
 
+from pathlib import Path
 from typing import Any
 
-import comfy.utils
+from comfy.model_management import InterruptProcessingException
 from comfy_api.latest import io
 
 from ..engine.hub import catalog
-from ..engine.hub.download import fetch
+from ..engine.hub.download import CANCELLED, fetch
 from ..engine.hub.source import from_catalog, from_fields
 from ..engine.qwen_image21.config import Config
 from .common import comfyui_loader
 from .common.file_changes import changes_of
 from .common.inputs import attention_input, precision_input
-from .common.messages import show, warn
+from .common.messages import show, warn, while_running
 from .common.model_folders import FOLDER, place_of
+from .common.progress import progress_bar
 from .open_model import load_pinned
 from .qwen_image21.model import latent_format_for
 
@@ -30,6 +32,19 @@ def _download_for(model: str, repo: str, file: str, revision: str, sha256: str) 
     if not download.target.startswith(f"{FOLDER}/") or ".safetensors" not in download.file:
         raise ValueError(f"{download.file} is not a diffusion model")
     return download
+
+
+def _fetch(download: catalog.Download, path: Path) -> None:
+    if path.exists():
+        return fetch(download, path, progress_bar(), warn)
+    if "Qwen-Image-2.1" in download.repo:
+        latent_format_for(Config())  # an old ComfyUI fails before the download
+    try:
+        with while_running(download.announcement):
+            fetch(download, path, progress_bar(), warn)
+    except InterruptProcessingException:
+        show(CANCELLED)
+        raise
 
 
 class QuickDiTHubLoader(io.ComfyNode):
@@ -72,9 +87,5 @@ class QuickDiTHubLoader(io.ComfyNode):
         download = _download_for(model, repo, file, revision, sha256)
         if comfyui_loader.is_chosen(precision) and (reason := comfyui_loader.why_unreadable(download.file)):
             raise ValueError(reason)
-        if not (path := place_of(download.target)).exists():
-            if "Qwen-Image-2.1" in download.repo:
-                latent_format_for(Config())  # an old ComfyUI fails before the download
-            show(download.announcement)
-        fetch(download, path, comfy.utils.ProgressBar(1).update_absolute, warn)
+        _fetch(download, path := place_of(download.target))
         return load_pinned((model, repo, file, sha256), path, precision, attention, download.sha256)

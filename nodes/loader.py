@@ -29,7 +29,7 @@ class QuickDiTLoader(io.ComfyNode):
                 io.String.Input(
                     "sha256",
                     default="",
-                    tooltip="Run once, then paste the hash that the node shows. Any other file is then refused.",
+                    tooltip="Run once, then press Pin. Or paste a file's SHA-256. Any other file is then refused.",
                 ),
             ],
             outputs=[io.Model.Output()],

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import comfy.model_management
-import comfy.utils
 from comfy_api.latest import io
 
 from ..engine.blocks import require_all_blocks
@@ -19,9 +18,10 @@ from ..kernels.operations import launch_problem
 from .any_model.load import open_any_model
 from .common import comfyui_loader
 from .common.file_changes import Choice, watch
-from .common.job_report import IDENTITY, SELECTION
+from .common.job_report import SELECTION, identify
 from .common.mapped_file import stop_if_overwritten
-from .common.messages import show, warn
+from .common.messages import offer_pin, show, warn
+from .common.progress import progress_bar
 from .qwen_image21.load import open_qwen_image21
 from .qwen_image21.model import latent_format_for
 
@@ -41,7 +41,7 @@ def _open_pinned(opener: Opener, files: ModelFiles, choices: Choices, pin: str, 
 
 
 def _verify(files: ModelFiles, pin: str | None) -> Identity:
-    identity = check_pin(files, pin, comfy.utils.ProgressBar(1).update_absolute)
+    identity = check_pin(files, pin, progress_bar())
     if identity.doubt:
         warn(identity.doubt)
     return identity
@@ -106,5 +106,6 @@ def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha2
         model, identity = _open_on_our_kernels(files, pin, parse_choices(precision, attention))
     report = f"{files.name} is {identity}. SHA-256{', as pinned' if pin else ' to pin'}: {identity.sha256}"
     show(report)
-    model.set_attachments(IDENTITY, report)
+    offer_pin(identity.sha256)
+    identify(model, report)
     return io.NodeOutput(model, ui={"text": [report], "sha256": [identity.sha256]})

@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from itertools import count
 from pathlib import Path
 
-import comfy.utils
 from comfy_api.latest import io
 
 from ..engine.files.model_files import index_name
 from ..engine.hub import catalog
 from ..engine.hub.hashes import sha256_of_each
 from ..engine.hub.pin_list import Pin, PinList, as_text
-from .common.messages import show, warn
+from .common.messages import offer_pin, show, warn
 from .common.named_files import PINS_NODE, NamedFiles, named_files
+from .common.progress import progress_bar
 
 _jobs = count()
 
@@ -38,7 +38,7 @@ def _refuse_other_files(digests: dict[str, str], pins: PinList) -> None:
 def _digests(named: NamedFiles) -> dict[str, str]:
     """Also of what a Hub Loader will fetch, since it accepts no other bytes. Of shards it knows only the whole."""
     digests = {x.target: x.sha256 for x in named.downloads if not index_name(Path(x.target).name)}
-    hashed = sha256_of_each(named.here.values(), comfy.utils.ProgressBar(1).update_absolute)
+    hashed = sha256_of_each(named.here.values(), progress_bar())
     return digests | {name: hashed[path] for name, path in named.here.items()}
 
 
@@ -113,4 +113,5 @@ class QuickDiTPins(io.ComfyNode):
             warn(warning)
         for fact in facts:
             show(fact)
-        return io.NodeOutput(ui={"text": warnings + facts, "pins": [as_text(dict(kept) | digests)]})
+        offer_pin(to_pin := as_text(dict(kept) | digests))
+        return io.NodeOutput(ui={"text": warnings + facts, "pins": [to_pin]})

@@ -17,6 +17,8 @@ from ..formats import QUANTIZED
 from ..selection import PRECISION_CHOICES, Choices, attention_checks, checked_selection, planned_selection
 
 PACKAGES = ("quickdit", "triton", "triton-windows", "cuda-bindings", "comfy-kitchen", "huggingface_hub", "safetensors")
+PROBLEMS = "Problems"
+Sections = dict[str, list[str]]  # lines by title
 
 
 def machine(device: torch.device) -> dict[str, str]:
@@ -78,6 +80,7 @@ def examine(device: torch.device, dtype: torch.dtype, uses: Sequence[Use], retry
         "ok": not problem and all(result["passed"] for result in kernels),
         "machine": facts,
         "operations": f"{ops.name} on {name_of(device)}" + (f". Kernels cannot run: {problem}" if problem else ""),
+        "problem": problem,
         "kernels": kernels,
         "precisions": {
             precision: _outcome(Choices(precision), ops, device, dtype, uses) for precision in PRECISION_CHOICES
@@ -85,12 +88,19 @@ def examine(device: torch.device, dtype: torch.dtype, uses: Sequence[Use], retry
     }
 
 
-def as_text(findings: dict[str, Any], further_sections: dict[str, list[str]]) -> str:
-    checks = [result["fault"] or f"{result['kernel']} passed" for result in findings["kernels"]]
-    sections = {
-        "Machine": [f"{name}: {value}" for name, value in findings["machine"].items()],
-        "Self-check": [findings["operations"], *checks],
+def sections_of(findings: dict[str, Any]) -> Sections:
+    """What failed comes first, and may be empty."""
+    faults = [result["fault"] for result in findings["kernels"] if result["fault"]]
+    checks, problem = len(findings["kernels"]), findings["problem"]
+    return {
+        PROBLEMS: [*[f"Kernels cannot run: {problem}"] * bool(problem), *dict.fromkeys(faults)],
+        "Machine": [
+            *(f"{name}: {value}" for name, value in findings["machine"].items()),
+            f"self-check: {checks - len(faults)} of {checks} passed, with {findings['operations']}",
+        ],
         "Precisions": [f"{name}: {outcome}" for name, outcome in findings["precisions"].items()],
-        **further_sections,
     }
-    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items())
+
+
+def as_text(sections: Sections) -> str:
+    return "\n\n".join("\n  ".join([title, *lines]) for title, lines in sections.items() if lines)

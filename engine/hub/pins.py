@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..files.model_files import ModelFiles
 from ..log import OnProgress, unreported
 from . import catalog
-from .hashes import combined, sha256_of
+from .hashes import combined, sha256_of_each
 
 
 class Identity(NamedTuple):
@@ -25,6 +25,9 @@ def parse_pin(text: str | None) -> str | None:
         return None
     # With the quotes of a copied value, or the rest of `sha256sum`'s line.
     typed = re.fullmatch(r"""\W*(?:sha-?256\W*)?([0-9a-f]{64})(?:\W*|[ \t]+\S[^\n]*\s*)""", text.lower())
+    # Or the loader's whole line. Not just any text with a hash: a refusal names the wrong file's too.
+    lines = list(re.finditer(r"sha-256(?: to pin|, as pinned):\s*([0-9a-f]{64})\b", text.lower()))
+    typed = lines[0] if len(lines) == 1 else typed
     if not typed:
         # The value is not repeated: what was pasted by mistake may be a token.
         raise ValueError(f"sha256 must be 64 hexadecimal digits. These {len(text.strip())} characters are not")
@@ -48,11 +51,8 @@ def check_pin(
     files: ModelFiles, pin: str | None, on_progress: OnProgress = unreported, fresh: bool = False
 ) -> Identity:
     """Says what the files are, and refuses them if they differ from the pin."""
-    expected, digests, before = parse_pin(pin), {}, 0
-    total = sum(path.stat().st_size for path in files.paths)
-    for path in files.paths:
-        digests[path.name] = sha256_of(path, lambda done, _: on_progress(before + done, total), fresh)  # noqa: B023
-        before += path.stat().st_size
+    expected = parse_pin(pin)
+    digests = {path.name: digest for path, digest in sha256_of_each(files.paths, on_progress, fresh).items()}
     known = catalog.identify([digests[path.name] for path in files.weights])
     identity = Identity(combined(digests), known, _doubt(files, digests, known))
     if expected is None or expected == identity.sha256:
@@ -64,8 +64,8 @@ def check_pin(
         message += f" The pin asks for {wanted}."
     if known:
         message += f" The file is {known}."
-    elif wanted and wanted.size == total:
+    elif wanted and wanted.size == sum(path.stat().st_size for path in files.paths):
         message += " The file has that size but other bytes, so it is damaged or a fine-tune."
     if files.shard_index:
         message += f" A sharded model's pin covers {', '.join(sorted(digests))}."
-    raise ValueError(message)
+    raise ValueError(f"{message} Get the pinned file or, to accept this one, empty the pin and pin it anew.")

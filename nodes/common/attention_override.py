@@ -18,6 +18,9 @@ SLOT = "optimized_attention_override"
 MIN_TOKENS = 8192  # shorter calls gain little
 RECLAIMABLE = 256 << 20  # bytes. With dynamic VRAM, memory that looks taken is given up on demand
 MASKED_OUT = -1e4  # in an additive mask
+NEEDS_FULL_PRECISION = (
+    "were marked by the model as needing full precision, as LTX does when a guide has a mask or a strength other than 1"
+)
 # They ask for nothing that we would not do: sums are in fp32 anyway, and unequal head counts show in the shapes.
 _HARMLESS_OPTIONS = {"transformer_options", "_inside_attn_wrapper", "enable_gqa", "preferred_attention"}
 
@@ -73,7 +76,7 @@ class AttentionOverride:
         **options: Any,
     ) -> Tensor:
         if low_precision_attention is False:
-            raise _NotOurs("were marked by the model as needing full precision")
+            raise _NotOurs(NEEDS_FULL_PRECISION)
         if unknown := sorted(options.keys() - _HARMLESS_OPTIONS):
             raise _NotOurs(f"had the unknown option {unknown[0]}")
         if launch_problem(q.device):

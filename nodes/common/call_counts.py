@@ -7,7 +7,7 @@ from comfy.patcher_extension import WrappersMP
 
 from ...engine.single_layers import allocate_constants
 from ...kernels.operations import operations_for
-from .job_report import last_job
+from .job_report import last_job, record_jobs
 from .messages import show, warn
 
 
@@ -23,6 +23,7 @@ class CallCounts:
         for kind, wrapper in wrappers.items():
             patcher.remove_wrappers_with_key(kind, key)
             patcher.add_wrapper_with_key(kind, key, wrapper)
+        record_jobs(patcher)
 
     def _around_model(self, apply_model: Any, *args: Any, **kwargs: Any) -> Any:
         self._model_ran = True

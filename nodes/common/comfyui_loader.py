@@ -1,19 +1,17 @@
 """ComfyUI's own loader in place of ours: for the precision `comfyui`, and for `auto` where the kernels cannot run."""
 
-from functools import partial
 from pathlib import PurePath
 from typing import Any
 
 import comfy.sd
 import torch
-from comfy.patcher_extension import WrappersMP
 
 from ...engine.blocks import require_all_blocks
 from ...engine.families import family_of, open_model_file
 from ...engine.files.model_files import ModelFiles, index_name
 from ...engine.files.tensor_file import SUFFIXES, TensorFile
 from ...engine.files.unwritten import IncompleteModel
-from .job_report import SELECTION, last_job
+from .job_report import SELECTION
 from .messages import warn
 
 PRECISION = "comfyui"
@@ -58,12 +56,6 @@ def check_contents(files: ModelFiles) -> None:
         pass  # ComfyUI is less strict than our reader, and its own verdict follows
 
 
-def _note_job(name: str, sample: Any, *args: Any, **kwargs: Any) -> Any:
-    """Or the report would show an earlier job as the last."""
-    last_job.current()["model"] = f"{name}: ComfyUI's own loader and layers"
-    return sample(*args, **kwargs)
-
-
 def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **comfyui_options: Any) -> Any:
     try:
         model = comfy.sd.load_diffusion_model(str(files.weights[0]), **comfyui_options)
@@ -75,8 +67,8 @@ def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **com
             f"ComfyUI's own loader cannot open {files.name}. Check that it is a diffusion model. If it is a new one, "
             f"update ComfyUI or try the precision auto. ComfyUI says: {error}"
         ) from error
-    model.add_wrapper(WrappersMP.OUTER_SAMPLE, partial(_note_job, files.name))
     model.set_attachments(
-        SELECTION, f"Precision {PRECISION}, attention as ComfyUI chooses. QuickDiT only checked the file."
+        SELECTION,
+        f"Precision {PRECISION}, attention as ComfyUI chooses. ComfyUI's own loader opened the file.",
     )
     return model

@@ -140,6 +140,6 @@ class DenoiserModule(nn.Module):
             warn(notice)
         used = attending.kind if attending.owner is None else "from another node"
         sizes = f"Weights: {weights.nbytes / GIB:.2f} GiB, {weights.streamed_bytes / GIB:.2f} GiB in RAM"
-        last_job.current().update(selection=f"Qwen-Image-2.1: {self._denoiser.describe(used)}", weights=sizes)
+        last_job.current().update(selection=f"Ran with {self._denoiser.describe(used)}", weights=sizes)
         if calls := self._denoiser.layers.calls:
             last_job.current()["layers"] = f"{len(calls)} layers ran through another node's code, as for a bypass LoRA"

@@ -4,13 +4,13 @@ import math
 from typing import Any, NoReturn
 
 import comfy.model_management
-import comfy.utils
 import torch
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrappersMP
 
 from ..common.lora_checks import PREFIX
 from ..common.messages import warn
+from ..common.progress import progress_bar
 from ..common.refusals import refuse
 from .hooks import IGNORED
 from .lora import checked_patches, edits_of
@@ -66,7 +66,7 @@ class QuickDiTPatcher(ModelPatcher):
             # On a full card, the last parts wait in RAM while the room is needed for building.
             room = weights.resident_bytes + comfy.model_management.get_free_memory(denoiser.device)
             weights.fit(min(budget, room - weights.workspace_bytes))
-            weights.complete(denoiser.ops, comfy.utils.ProgressBar(1).update_absolute)
+            weights.complete(denoiser.ops, progress_bar())
         if budget is not None:
             self._fit(budget)
 

@@ -81,7 +81,7 @@ def test_a_crash_during_the_race_still_prints_what_was_found(monkeypatch, capsys
     monkeypatch.setattr(race, "race_ms", Mock(side_effect=RuntimeError("CUDA error: an illegal memory access")))
     assert main(["doctor", "--bench"]) == 1
     printed = capsys.readouterr()
-    assert "expand_int4 passed" in printed.out and "Timings" in printed.out
+    assert re.search(r"self-check: (\d+) of \1 passed", printed.out) and "Timings" in printed.out
     assert "illegal memory access" in printed.err
 
 
@@ -93,7 +93,9 @@ def test_a_failed_check_is_named_with_what_follows_from_it(monkeypatch, capsys):
     assert "expected 64, found 0" in text
     assert "auto: runs as exact" in text
     assert "int4: QuickDiT cannot run int4: the kernel int8_gemm" in text
-    assert "expand_int4 passed" in text
+    assert text.startswith("Problems\n  the kernel int8_gemm")
+    passed, checks = map(int, re.search(r"self-check: (\d+) of (\d+) passed", text).groups())
+    assert checks - passed == text.split("Machine")[0].count("failed its self-check") and text.count(" passed") == 1
 
 
 def test_a_gpu_that_the_kernels_cannot_run_on_fails(monkeypatch, capsys):

@@ -19,7 +19,7 @@ def test_generate_draws_with_a_progress_bar_and_says_it_is_a_demo(elsewhere, tmp
         [*command, "-o", tmp_path / "out.png"], capture_output=True, text=True, check=True, **elsewhere
     )
     assert seen(tmp_path / "out.png") == ("blue", "triangle", "transparent")
-    assert all(text in result.stderr for text in ("25/25", "Demo model", "ignores: shiny"))
+    assert all(text in result.stderr for text in ("25/25", "Demo model", "cannot draw: shiny"))
     assert [path.name for path in tmp_path.iterdir()] == ["out.png"]
 
 

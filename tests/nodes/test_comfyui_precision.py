@@ -113,6 +113,6 @@ def test_the_report_says_that_comfyui_ran_the_model(comfyui):
     text = comfyui.run(ltx_graph(precision="comfyui") | {"report": report}).outputs["report"]["text"][0]
     assert sha256((comfyui.models / FLOAT).read_bytes()) in text
     assert "Precision comfyui, attention as ComfyUI chooses" in text
-    last_job = text.split("Last job")[1]
-    assert f"{FLOAT}: ComfyUI's own loader" in last_job
+    last_job = text.split("\nMachine")[0]
+    assert FLOAT in last_job and "ComfyUI's own loader" in last_job
     assert "Qwen" not in last_job

@@ -1,11 +1,13 @@
 import pytest
+import torch
 from PIL import Image, ImageDraw
+from safetensors.torch import save_file
 
 from quickdit.tests.support import workflows
 from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.judge import describe
-from quickdit.tests.support.workflows import node
+from quickdit.tests.support.workflows import node, through
 
 
 @pytest.mark.parametrize("precision, cfg", [("auto", 1.0), ("exact", 2.0)])
@@ -16,9 +18,10 @@ def test_stock_nodes_save_the_picture(comfyui, precision, cfg):
     assert ("fused kernels" if DEVICE.type == "cuda" else "PyTorch operations") in comfyui.log()
 
 
-def test_stock_nodes_edit_a_picture(comfyui):
-    picture = Image.new("RGB", (64, 64), "white")
-    ImageDraw.Draw(picture).ellipse((14, 14, 50, 50), (25, 75, 240))
+@pytest.mark.parametrize("width, height", [(64, 64), (256, 256), (1001, 613), (40, 50)])
+def test_stock_nodes_edit_a_picture_of_any_size(comfyui, width, height):
+    picture = Image.new("RGB", (width, height), "white")
+    ImageDraw.Draw(picture).circle((width / 2, height / 2), 0.28 * min(width, height), (25, 75, 240))
     picture.save(comfyui.base / "input" / "circle.png")
     graph = workflows.demo("make it yellow")
     graph |= {
@@ -27,12 +30,40 @@ def test_stock_nodes_edit_a_picture(comfyui):
         "encode": node("VAEEncode", pixels=["picture", 0], vae=["model", 2]),
         "positive": node("ReferenceLatent", conditioning=["text", 0], latent=["encode", 0]),
     }
-    assert describe(comfyui.run(graph).pictures()[0]) == ("yellow", "circle", "white")
+    result = comfyui.run(graph)
+    assert describe(result.pictures()[0]) == ("yellow", "circle", "white")
+    assert (f"this {width} x {height} picture to 64 x 64" in result.texts.get("encode", "")) == (width != 64)
+
+
+def test_tiled_decoding_gives_the_same_picture(comfyui):
+    graph, tiles = workflows.demo("a red cross", steps=2), {"tile_size": 64, "overlap": 0}
+    tiled = node("VAEDecodeTiled", **graph["decode"]["inputs"], **tiles, temporal_size=8, temporal_overlap=4)
+    assert (comfyui.run(graph | {"decode": tiled}).pictures()[0] == comfyui.run(graph).pictures()[0]).all()
+
+
+def test_a_node_that_needs_more_of_its_clip_or_vae_is_told_that_the_demo_cannot(comfyui):
+    graph = workflows.demo("a red cross", steps=1)
+    save_file({"diffusion_model.img_in.diff": torch.ones(256, 64)}, comfyui.base / "models/loras/demo.safetensors")
+    strengths = {"strength_model": 1.0, "strength_clip": 1.0}
+    lora = node("LoraLoader", model=["model", 0], clip=["model", 1], lora_name="demo.safetensors", **strengths)
+    for between in (lora, node("CLIPSetLastLayer", clip=["model", 1], stop_at_clip_layer=-1)):
+        prompt = node("CLIPTextEncode", clip=["between", int(between is lora)], text="")
+        assert "The demo's CLIP cannot" in comfyui.run(graph | {"between": between, "positive": prompt}).error
+    assert (
+        "The demo's VAE cannot"
+        in comfyui.run(graph | {"save": node("VAESave", vae=["model", 2], filename_prefix="vae")}).error
+    )
+
+
+@pytest.mark.parametrize("kind", ["EasyCache", "LazyCache"])
+def test_a_step_cache_gets_a_warning(comfyui, kind):
+    options = {"reuse_threshold": 0.2, "start_percent": 0.15, "end_percent": 0.95, "verbose": False}
+    assert "cannot skip steps" in comfyui.run(through(workflows.demo("a red cross"), kind, **options)).texts["sampler"]
 
 
 def test_unknown_words_and_other_sizes_are_shown_on_the_nodes(comfyui):
     shown = " ".join(comfyui.run(workflows.demo("a red dragon", side=32, steps=1)).shown)
-    assert "ignores: dragon" in shown
+    assert "cannot draw: dragon" in shown
     assert "trained at 64 x 64 only, and this is 32 x 32" in shown
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 
 import pytest
 import torch
@@ -110,6 +111,35 @@ def test_the_hub_loader_downloads_once_and_again_if_the_file_is_deleted(comfyui,
     assert torch.equal(comfyui.run(from_hub(**source)).latent(), expected)
     assert path.read_bytes() == content
     assert "hf_notarealtoken" not in comfyui.log()
+
+
+@pytest.mark.parametrize("silent", [["HEAD"], ["GET"], []], ids=["no size", "no answer", "half of it"])
+def test_cancel_ends_a_stalled_download_which_then_resumes(comfyui, comfyui_hub, weights, silent):
+    """The stall lasts two minutes, and huggingface_hub's own timeout would end the job with an error."""
+    content = save(weights | {"padding": torch.ones(6_000_000)}, {"case": str(silent)})
+    comfyui_hub.reset()
+    vars(comfyui_hub).update(files={"a/b.safetensors": content}, silent=silent, fault="stall")
+    job, folder = from_hub(file="a/b.safetensors", pin=sha256(content)), comfyui.models / REPO / sha256(content)[:12]
+
+    def stalled():
+        assert comfyui_hub.stalled.wait(120)
+        while not silent and not any(part.stat().st_size for part in folder.rglob("*.part")):
+            time.sleep(0.05)
+
+    with comfyui.cancelling(stalled):
+        result = comfyui.run(job)
+    assert result.interrupted and "Trying to resume" not in result.log
+    assert result.texts["model"] == "The download was cancelled. Run it again, and it resumes where it stopped."
+    assert all(any(parent.iterdir()) for parent in folder.parents[:2] if parent.exists())
+    kept = sum(part.stat().st_size for part in folder.rglob("*.part"))
+    assert folder.exists() == bool(kept) == (not silent)
+
+    vars(comfyui_hub).update(silent=[], fault=None, requests=[])
+    assert "Downloading" not in comfyui.run(job).texts["model"]
+    assert (folder / "a" / "b.safetensors").read_bytes() == content
+    assert (f"bytes={kept}-" if kept else None) in [
+        request[2] for request in comfyui_hub.requests if request[0] == "GET"
+    ]
 
 
 def test_the_hub_loader_takes_a_catalog_entry_that_is_already_there(

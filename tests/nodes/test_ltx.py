@@ -14,7 +14,7 @@ from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.fake_hub import sha256
-from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx, with_lora
+from quickdit.tests.support.ltx_jobs import FLOAT, INT8, ltx_graph, save_ltx, with_lora, with_prompt_through
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.random_weights import quantized_by_kitchen
 from quickdit.tests.support.workflows import node, through
@@ -51,6 +51,17 @@ def test_a_long_clip_takes_8_bit_attention(comfyui):
     result = comfyui.run(ltx_graph(INT8, **size))
     assert_within(1.35, result.latent(), peer, expected)
     assert re.search("4 of 24 attention calls .*; 20 were below min_tokens", result.texts["sampler"])
+
+
+@pytest.mark.parametrize("strength", [0.7, 1.0])
+def test_a_guide_that_keeps_attention_exact_is_named(comfyui, strength):
+    graph = through(ltx_graph(), "QuickDiTAttention", min_tokens=16)
+    graph = with_prompt_through(graph, "StandInLtxGuide", "conditioning", strength=strength)
+    graph["latent"] = node("SetLatentNoiseMask", samples=["empty", 0], mask=["mask", 0])
+    graph |= {"empty": ltx_graph()["latent"], "mask": node("SolidMask", value=1.0, width=4, height=4)}
+    result = comfyui.run(graph)
+    assert result.error is None
+    assert ("when a guide has a mask or a strength other than 1" in result.texts["sampler"]) == (strength != 1)
 
 
 def test_exact_is_stock_and_widens_an_int8_file(comfyui):

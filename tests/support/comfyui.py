@@ -9,6 +9,8 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -116,6 +118,14 @@ class ComfyUI:
         data = None if body is None else json.dumps(body).encode()
         with urllib.request.urlopen(self.url + path, data, timeout=60) as response:
             return json.loads(response.read() or "null")
+
+    @contextmanager
+    def cancelling(self, ready):
+        """Presses Cancel, from another thread, once `ready` has returned."""
+        with ThreadPoolExecutor() as pool:
+            pressed = pool.submit(lambda: (ready(), self.request("/interrupt", {})))
+            yield
+            pressed.result()
 
     def run(self, graph, interrupt_at=None):
         """Queues the graph and follows it as the editor does. `interrupt_at` is a (node, progress value)."""

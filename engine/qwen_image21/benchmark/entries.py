@@ -16,6 +16,7 @@ from ...doctor.tables import Row
 from ...families import QWEN_IMAGE_21
 from ...formats import DEFAULT, PRECISIONS
 from ...formats.precision import Precision
+from ...log import OnProgress, unreported
 from ...selection import Choices, checked_selection
 from ..config import Config
 from .random_model import DTYPE, model_of, random_layers
@@ -58,20 +59,20 @@ def _comfyuis_entries(layers: Mapping[str, Tensor], config: Config, repeats: int
         yield Entry(kind.NAME, THEIRS_IN_INT8, lambda: Stock(config, weights(), True, repeats))
 
 
-def race_on(device: torch.device) -> tuple[list[Row], str]:
+def race_on(device: torch.device, on_progress: OnProgress = unreported) -> tuple[list[Row], str]:
     """Every precision at the first size, and the default at the others too. It takes about 6 GB."""
     config, workloads = (SMALL_CONFIG, SMALL_WORKLOADS) if device.type == "cpu" else (Config(blocks=1), WORKLOADS)
     backends: Any = nullcontext
     if find_spec("comfy_kitchen"):
         from .stock import comfyuis_backends as backends
     with running_on(device), backends() as backend:
-        field, jobs = (
-            list(entries(config, REPEATS, PRECISIONS.values(), device)),
-            (Job(x, config, device) for x in workloads),
-        )
-        rows = race(field, next(jobs), SECONDS)
+        on_progress(0, len(workloads))
+        field = list(entries(config, REPEATS, PRECISIONS.values(), device))
+        rows = race(field, Job(workloads[0], config, device), SECONDS)
         verdict, field = fastest(rows), [entry for entry in field if entry.precision == DEFAULT.NAME]
-        rows += [row for job in jobs for row in race(field, job, SECONDS)]
+        for done, workload in enumerate(workloads[1:], start=1):
+            on_progress(done, len(workloads))
+            rows += race(field, Job(workload, config, device), SECONDS)
     if backend and not any(row["step_ms"] for row in rows if row["engine"] != OURS):
         return rows, f"None of ComfyUI's own kernels ran, so update comfy-kitchen to compare with them. {verdict}"
     if backend is None:

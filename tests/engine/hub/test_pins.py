@@ -13,6 +13,7 @@ from quickdit.kernels.common import disk_cache
 from quickdit.tests.support.fake_hub import sha256
 
 ABC = "ba7816bf8f01cfea414140de5dae2223b00361a396177a9cb410ff61f20015ad"  # FIPS 180-2's example
+LINE = f"a b.safetensors is not in QuickDiT's catalog. SHA-256 to pin: {ABC}"  # as the loader shows it
 
 
 def hashed(path, **options):
@@ -23,13 +24,36 @@ def hashed(path, **options):
 
 @pytest.mark.parametrize(
     "typed",
-    [ABC, f" SHA256: {ABC.upper()}\r\n", f"sha256:{ABC}", f'"{ABC}"', f"{ABC}  a b.safetensors\n", f"\ufeff{ABC}\xa0"],
+    [
+        ABC,
+        f" SHA256: {ABC.upper()}\r\n",
+        f"sha256:{ABC}",
+        f'"{ABC}"',
+        f"{ABC}  a b.safetensors\n",
+        f"\ufeff{ABC}\xa0",
+        LINE,
+        f"{LINE.replace(' to pin', ', as pinned')}\r\n",
+        f"{'0' * 64} is a file. SHA-256 to pin: {ABC}",
+        f"A warning. {LINE} KSampler: a fact.",
+    ],
 )
 def test_a_pin_however_it_is_typed(typed):
     assert parse_pin(typed) == ABC
 
 
-@pytest.mark.parametrize("typed", [ABC[:-1], ABC + "0", f"{ABC}\n{ABC}", "hf_" + "x" * 34, "sha256:"])
+@pytest.mark.parametrize(
+    "typed",
+    [
+        ABC[:-1],
+        ABC + "0",
+        f"{ABC}\n{ABC}",
+        "hf_" + "x" * 34,
+        "sha256:",
+        LINE + "0",
+        f"{LINE}\n{LINE}",
+        f"its SHA-256 is {ABC}, not {ABC[::-1]}.",
+    ],
+)
 def test_what_is_no_pin_is_refused_and_not_repeated(typed):
     with pytest.raises(ValueError, match="64 hexadecimal digits") as error:
         parse_pin(typed)

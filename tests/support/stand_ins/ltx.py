@@ -16,6 +16,7 @@ from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
+from comfy_extras.nodes_lt import LTXVAddGuide
 from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
 from safetensors.torch import save_file
 
@@ -55,6 +56,14 @@ def StandInWriteLtx(path):
 @node("LATENT", frames="INT", side="INT")
 def StandInLtxLatent(frames, side):
     return {"samples": NestedTensor([torch.zeros(1, 128, frames, side, side), torch.zeros(1, 8, 20, 16)])}
+
+
+@node("CONDITIONING", conditioning="CONDITIONING", strength="FLOAT")
+def StandInLtxGuide(conditioning, strength):
+    """ComfyUI's own LTXVAddGuide with a VAE that gives zeros. The guide is the last of 3 frames of 4 x 4."""
+    vae = SimpleNamespace(downscale_index_formula=(8, 32, 32), encode=lambda _: torch.zeros(1, 128, 1, 4, 4))
+    latent, picture = {"samples": torch.zeros(1, 128, 2, 4, 4)}, torch.zeros(1, 128, 128, 3)
+    return LTXVAddGuide.execute(conditioning, conditioning, vae, latent, picture, 0, strength)[0]
 
 
 @node("LATENT", samples="LATENT")
