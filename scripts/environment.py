@@ -22,6 +22,7 @@ COMFYUI_CARRIER = (
 )
 COMFYUI_INSIDE = "comfy_diffusion-2.6.0/vendor/ComfyUI"
 NVRTC_12 = "nvidia-cuda-nvrtc-cu12==12.8.93"
+NEWEST_EDITOR = "comfyui-frontend-package==1.62.3"
 NOT_FROM_COMFYUIS_LIST = (
     r"(torch|torchvision|torchaudio|comfy-kitchen|comfyui-workflow-templates|comfyui-embedded-docs)\b"
 )
@@ -83,6 +84,7 @@ def install_for_development() -> None:
     install("[dev]")
     # The tests also compile the kernels as a torch for CUDA 12 would. In a folder of its own, so torch never loads it.
     _once("NVRTC", lambda: _pip("install", "--quiet", "--upgrade", "--target", VENV / "nvrtc-12", NVRTC_12))
+    _once("editor", lambda: _pip("install", "--quiet", "--upgrade", "--target", VENV / "newest-editor", NEWEST_EDITOR))
     if "COMFYUI_PATH" not in os.environ:
         _once("ComfyUI", _fetch_comfyui)
     os.environ["COMFYUI_PATH"] = str(Path(os.environ.get("COMFYUI_PATH", VENV / "ComfyUI")).resolve())

@@ -36,3 +36,16 @@ def test_every_model_has_the_catalogs_link_and_hash(name):
 def test_the_manual_lists_every_workflow():
     page = (shipped.FOLDER.parent / "docs" / "workflows.md").read_text(encoding="utf-8")
     assert sorted(re.findall(r"^\| `(quickdit_\w+)`", page, re.MULTILINE)) == shipped.NAMES
+
+
+@pytest.mark.parametrize("name", shipped.NAMES)
+def test_the_note_gives_the_manuals_comfyui_version_and_the_catalogs_download_size(name):
+    page = (shipped.FOLDER.parent / "docs" / "workflows.md").read_text(encoding="utf-8")
+    version = re.search(rf"^\| `{name}` \|.*?\| (0[.\d]+) \|", page, re.MULTILINE)[1]
+    note = shipped.editor_format(name)["nodes"][-1]["widgets_values"][0]
+    assert f"**ComfyUI {version}** or newer" in note
+    files = [file for repo in json.loads(catalog.DATA.read_bytes())["current"] for file in repo["files"]]
+    if size := sum(file["bytes"] for file in files if file["sha256"] in (x["hash"] for x in shipped.models(name))):
+        assert f"The download is **{size / 1e9:.1f} GB**" in note and "press **Unpin**" in note
+    else:
+        assert "nothing to download" in note

@@ -7,6 +7,7 @@ import { Panel } from "./panel.js";
 
 const TOAST_MS = 15000;
 const FILE_INPUTS = ["unet_name", "model", "repo", "file", "revision"];
+const PIN_EDITED = { kind: "fact", text: "You have changed the pin since the last run, which said:" };
 // The input that Pin fills, and the height that the panel gets where there is room.
 const NODES = {
   QuickDiTLoader: { pinInput: "sha256", height: 160 },
@@ -32,21 +33,25 @@ function* allNodes(graph) {
   }
 }
 
-function namesAnotherFile(node, inputs) {
-  const isTyped = (name) => name in inputs && !node.inputs.some((input) => input.name === name && input.link != null);
-  return node.widgets.some(({ name, value }) => FILE_INPUTS.includes(name) && isTyped(name) && inputs[name] !== value);
+// Whether the user has typed another value into one of these inputs than the job had.
+function wasEdited(node, names, entries) {
+  const isTyped = (name) => !node.inputs.some((input) => input.name === name && input.link != null);
+  const widgets = node.widgets.filter(({ name }) => names.includes(name) && isTyped(name));
+  return entries.some(({ inputs }) => inputs && widgets.some(({ name, value }) => name in inputs && inputs[name] !== value));
 }
 
 // What the node said, and what the samplers and other nodes after it did.
 function stateOf(node) {
   const entries = (lastJobs.get(app.graph.id) ?? []).filter(({ shownOn }) => shownOn && findNode(shownOn) === node);
-  if (entries.some(({ inputs }) => inputs && namesAnotherFile(node, inputs))) return { messages: [] };
+  if (wasEdited(node, FILE_INPUTS, entries)) return { messages: [] };
   const own = entries.filter(({ id, shownOn }) => id === shownOn);
   const ofOthers = entries
     .filter((entry) => !own.includes(entry))
     .flatMap(({ id, messages }) => messages.map((message) => ({ ...message, from: findNode(id)?.title })));
   const pins = new Set(own.map(({ pin }) => pin)); // one subgraph may be used twice, with two files
-  return { messages: [...own.flatMap(({ messages }) => messages), ...ofOthers], pin: pins.size === 1 && own[0].pin };
+  const edits = wasEdited(node, [NODES[node.comfyClass].pinInput], own) ? [PIN_EDITED] : [];
+  const messages = [...edits, ...own.flatMap(({ messages }) => messages), ...ofOthers];
+  return { messages, pin: pins.size === 1 && own[0].pin };
 }
 
 function actionsOf(node) {

@@ -8,7 +8,9 @@ from .parts import euler_sampler
 def demo() -> Workflow:
     note = (
         "**Press Run: there is nothing to download.** This is QuickDiT's tiny built-in model, not Qwen-Image-2.1, "
-        f"on the same engine. It draws {PICTURE_SIDE} x {PICTURE_SIDE} pictures, and knows {prompts.VOCABULARY}."
+        f"on the same engine. It draws {PICTURE_SIDE} x {PICTURE_SIDE} pictures, and knows {prompts.VOCABULARY}. "
+        "It draws one shape, and the QuickDiT node lists the words that it cannot draw. To edit a picture of any size, "
+        "lead it through VAE Encode into a Reference Latent after the prompt."
     )
     clip = Link("model", 1)
     groups = {
@@ -25,4 +27,4 @@ def demo() -> Workflow:
             "save": Node("SaveImage", images=Link("enlarge"), filename_prefix="QuickDiT/demo"),
         },
     }
-    return Workflow(note, groups)
+    return Workflow(note, groups, "0.30")

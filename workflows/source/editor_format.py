@@ -1,20 +1,28 @@
 """Lays a workflow out, left to right, and gives it in the editor's format."""
 
 from collections.abc import Iterator
-from pathlib import PurePosixPath
 from typing import Any
 
 from ...engine.hub.catalog import Download
-from .graph import Link, Node, Workflow, file_name
+from .graph import PINS, Link, Node, Workflow, file_name
+from .note import folder_of, link_to, note_of
 
 # In the editor's pixels. A node's title bar is above its position.
 TITLE, SOCKET_ROW, WIDGET_ROW, NOTE_ROW, GAP, GROUP_TITLE = 30, 20, 26, 20, 20, 30
 WIDTH, NOTE_WIDTH = 270, 930
 WIDTHS = {"QuickDiTLoader": 460, "CLIPLoader": 460, "VAELoader": 460, "LatentUpscaleModelLoader": 460}
+WIDTHS |= {"QuickDiTPins": 760, "QuickDiTDemo": 320, "QuickDiTReport": 460}
 WIDTHS |= {"TextEncodeQwenImage21": 400, "SaveVideo": 480, "VAEDecode": 160, "LTXVLatentUpsampler": 290}
 # Room for a prompt, a picture, or the messages of our nodes.
 EXTRA_HEIGHTS = {"CLIPTextEncode": 50, "TextEncodeQwenImage21": 240, "LoadImage": 220, "SaveImage": 260}
-EXTRA_HEIGHTS |= {"SaveVideo": 300, "QuickDiTLoader": 100}
+EXTRA_HEIGHTS |= {
+    "SaveVideo": 300,
+    "QuickDiTLoader": 140,
+    "QuickDiTDemo": 130,
+    "QuickDiTPins": 250,
+    "QuickDiTReport": 380,
+}
+ZOOM, VIEW_MARGIN = 0.85, (100, 130)  # the margin is what the editor's own bars cover
 # The editor adds these widgets after the input that is named; the server never sees them.
 EDITOR_WIDGETS = {("KSampler", "seed"): "randomize", ("RandomNoise", "noise_seed"): "randomize"}
 EDITOR_WIDGETS |= {("PrimitiveInt", "value"): "fixed", ("LoadImage", "image"): "image"}
@@ -62,31 +70,31 @@ def _lay_out(workflow: Workflow) -> tuple[dict[str, list[int]], list[dict[str, A
             x, bottom = x + max(sizes[name][0] for name in column) + GAP, max(bottom, y)
         groups.append({"id": number, "title": title, "bounding": [left, 0, x - left, bottom], "color": "#3f789e"})
         left = x + GAP
+    if PINS in sizes:
+        positions[PINS] = [NOTE_WIDTH + GAP, -sizes[PINS][1] - GAP]
     return positions, groups
 
 
 def _model_entry(download: Download) -> dict[str, str]:
-    return {
-        "name": file_name(download),
-        "url": f"https://huggingface.co/{download.repo}/resolve/{download.revision}/{download.file}",
-        "directory": str(PurePosixPath(download.target).parent),
-        "hash": download.sha256,
-        "hash_type": "SHA256",
-    }
+    place = {"name": file_name(download), "url": link_to(download), "directory": folder_of(download)}
+    return place | {"hash": download.sha256, "hash_type": "SHA256"}
+
+
+def _properties(workflow: Workflow, node: Node) -> dict[str, Any]:
+    """With `ver`, an older editor asks for a newer ComfyUI, and not for an unknown pack."""
+    origin = {} if node.kind.startswith("QuickDiT") else {"cnr_id": "comfy-core", "ver": workflow.comfyui}
+    return origin | ({"models": list(map(_model_entry, node.downloads))} if node.downloads else {})
 
 
 def _note(workflow: Workflow) -> dict[str, Any]:
-    text = workflow.note
-    if downloads := [download for node in workflow.nodes.values() for download in node.downloads]:
-        text += f"\n\nThese files are under the {downloads[0].licence}:\n"
-        text += "".join("\n- [{name}]({url}) in `models/{directory}`".format(**_model_entry(x)) for x in downloads)
-    height = NOTE_ROW * (text.count("\n") + len(workflow.note) // 130 + 2)
+    text = note_of(workflow)
+    height = NOTE_ROW * (text.count("\n") + len(workflow.note) // 130 + 3)
     placing = {"pos": [0, -height - GAP], "size": [NOTE_WIDTH, height]}
     return {"type": "MarkdownNote", "title": "About", **placing, "properties": {}, "widgets_values": [text]}
 
 
 def editor_format(workflow: Workflow) -> dict[str, Any]:
-    positions, groups = _lay_out(workflow)
+    (positions, groups), note = _lay_out(workflow), _note(workflow)
     ids = {name: number for number, name in enumerate(workflow.nodes, 1)}
     entries: dict[str, dict[str, Any]] = {}
     links: list[list[Any]] = []
@@ -106,12 +114,14 @@ def editor_format(workflow: Workflow) -> dict[str, Any]:
             "size": _size(workflow, node),
             "inputs": inputs,
             "outputs": [{"name": output, "type": kind, "links": []} for output, kind in node.outputs],
-            "properties": {"models": list(map(_model_entry, node.downloads))} if node.downloads else {},
+            "properties": _properties(workflow, node),
             "widgets_values": list(_widget_values(workflow, node)),
         }
     nodes = [
         {"id": order + 1, **entry, "flags": {}, "order": order, "mode": 0}
-        for order, entry in enumerate([*entries.values(), _note(workflow)])
+        for order, entry in enumerate([*entries.values(), note])
     ]
     counts = {"last_node_id": len(nodes), "last_link_id": len(links)}
-    return {"version": 0.4, **counts, "nodes": nodes, "links": links, "groups": groups}
+    top = min(node["pos"][1] for node in nodes) - TITLE
+    view = {"ds": {"scale": ZOOM, "offset": [VIEW_MARGIN[0], VIEW_MARGIN[1] - top]}, "quickdit_template": True}
+    return {"version": 0.4, **counts, "nodes": nodes, "links": links, "groups": groups, "extra": view}

@@ -5,7 +5,9 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from ...engine.hub.catalog import Download
+from ...engine.hub.pin_list import as_text
 
+PINS = "pins"  # the one node outside the groups
 # A type alone is also the output's name.
 OUTPUTS = {
     "CFGGuider": "GUIDER",
@@ -30,6 +32,8 @@ OUTPUTS = {
     "PrimitiveInt": "INT",
     "QuickDiTDemo": "MODEL CLIP VAE",
     "QuickDiTLoader": "MODEL",
+    "QuickDiTPins": "",
+    "QuickDiTReport": "text:STRING",
     "QwenImage21Cache": "MODEL",
     "RandomNoise": "NOISE",
     "SamplerCustomAdvanced": "output:LATENT denoised_output:LATENT",
@@ -62,10 +66,15 @@ class Node:
 class Workflow:
     note: str
     groups: dict[str, dict[str, Node]]  # left to right; a node comes after those that feed it
+    comfyui: str  # the oldest version that runs it
     nodes: dict[str, Node] = field(init=False)
+    downloads: list[Download] = field(init=False)
 
     def __post_init__(self) -> None:
         self.nodes = {name: node for group in self.groups.values() for name, node in group.items()}
+        self.downloads = [download for node in self.nodes.values() for download in node.downloads]
+        if self.downloads:
+            self.nodes[PINS] = Node("QuickDiTPins", pins=as_text({x.target: x.sha256 for x in self.downloads}))
 
     def api_format(self) -> dict[str, Any]:
         return {name: {"class_type": node.kind, "inputs": node.inputs} for name, node in self.nodes.items()}

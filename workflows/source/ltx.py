@@ -69,4 +69,5 @@ def text_to_video() -> Workflow:
         "video": Node("CreateVideo", images=Link("decode"), audio=Link("decode_audio"), fps=fps, bit_depth=8),
         "save": Node("SaveVideo", video=Link("video"), filename_prefix="QuickDiT/ltx", **encoding),
     }
-    return Workflow(NOTE, {"Models": _models(), "Prompt": request, "Draft": draft, "Refine": refine, "Video": video})
+    groups = {"Models": _models(), "Prompt": request, "Draft": draft, "Refine": refine, "Video": video}
+    return Workflow(NOTE, groups, "0.32")

@@ -1,4 +1,4 @@
-"""Runs the demo in the real editor, and keeps a screenshot for the README and the picture as the demo's thumbnail."""
+"""Runs the demo in the real editor, for its thumbnail and for the README's screenshot."""
 
 import io
 import tempfile
@@ -8,18 +8,24 @@ from PIL import Image
 
 from ...tests.support.comfyui import ComfyUI
 from ...tests.support.editor import open_editor
+from ...tests.support.pinned_demo import pinned_demo, put_model
 from .files import FOLDER
 
-FILL_THE_WINDOW = "Object.assign(app.canvas.ds, {scale: 0.84, offset: [95, 280]}), app.canvas.draw(true, true)"
+with tempfile.TemporaryDirectory() as base, ComfyUI(Path(base), editor=True) as comfyui:
+    put_model(comfyui)
+    with open_editor(comfyui, 1680, 830) as editor:
+        editor.open_template("quickdit_demo")
+        editor.run()
+        Image.open(io.BytesIO(editor.picture())).convert("RGB").save(FOLDER / "quickdit_demo.jpg", quality=90)
 
-with (
-    tempfile.TemporaryDirectory() as base,
-    ComfyUI(Path(base), editor=True) as comfyui,
-    open_editor(comfyui, 1600, 720) as editor,
-):
-    editor.open_template("quickdit_demo")
-    Image.open(io.BytesIO(editor.run())).convert("RGB").save(FOLDER / "quickdit_demo.jpg", quality=90)
-    editor.page.evaluate(FILL_THE_WINDOW)
-    editor.page.get_by_text("Job completed").wait_for()
-    screenshot = Image.open(io.BytesIO(editor.page.screenshot())).convert("RGB")
-    screenshot.quantize(method=Image.Quantize.FASTOCTREE).save(FOLDER.parent / "docs" / "editor.png", optimize=True)
+        editor.open(pinned_demo())
+        editor.run()
+        editor.press("QuickDiTLoader", "Pin")
+        editor.press("QuickDiTPins", "Pin")
+        editor.run()
+        editor.picture()
+        editor.page.evaluate("app.canvas.deselectAll(), app.canvas.draw(true, true)")
+        editor.page.get_by_text("Job completed").wait_for()
+        editor.page.get_by_text("Job completed").wait_for(state="hidden")
+        screenshot = Image.open(io.BytesIO(editor.page.screenshot())).convert("RGB")
+        screenshot.quantize(method=Image.Quantize.FASTOCTREE).save(FOLDER.parent / "docs" / "editor.png", optimize=True)

@@ -47,7 +47,7 @@ def _saved_picture(prefix: str) -> dict[str, Node]:
 
 def _from_text(note: str, prompt: str, prefix: str, models: dict[str, Node]) -> Workflow:
     groups = {"Models": models, "Prompt": _prompt_and_size(prompt), "Sample": _sampling(Link("latent"))}
-    return Workflow(note, groups | {"Picture": _saved_picture(prefix)})
+    return Workflow(note, groups | {"Picture": _saved_picture(prefix)}, "0.37.2")
 
 
 def _from_pictures(note: str, prompt: str, prefix: str, files: Sequence[str]) -> Workflow:
@@ -60,7 +60,7 @@ def _from_pictures(note: str, prompt: str, prefix: str, files: Sequence[str]) ->
         "Sample": _sampling(Link("prompt", 2)),
         "Picture": _saved_picture(prefix),
     }
-    return Workflow(note, groups)
+    return Workflow(note, groups, "0.37")
 
 
 def text_to_image() -> Workflow:
@@ -81,7 +81,7 @@ def turbo() -> Workflow:
         "sampler": custom_sampler("noise", "sigmas", "latent"),
     }
     groups = {"Models": _models(TURBO), "Prompt": _prompt_and_size(LIGHTHOUSE), "Sample": sampling}
-    return Workflow(note, groups | {"Picture": _saved_picture("turbo")})
+    return Workflow(note, groups | {"Picture": _saved_picture("turbo")}, "0.39")
 
 
 def edit() -> Workflow:
