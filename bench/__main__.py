@@ -23,6 +23,7 @@ from .edit_again import edit_again
 from .in_comfyui import whole_jobs, without_a_compiler
 from .measure import in_fresh_process
 from .pictures import compare
+from .pins_and_cancel import pins_and_cancel
 from .rtx_race import rtx_race
 from .soak import soak
 
@@ -30,7 +31,7 @@ ON_GPU = (
     *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "bypass", "ceilings"),
     *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak"),
 )
-ON_CPU = ("accuracy", "pictures", "cpu")
+ON_CPU = ("accuracy", "pictures", "pins", "cpu")
 RACE_STOCK = ("speed", "errors", "precisions", "bypass")
 READ_INT8_FILE = ("four-bits", "small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
 Tables = Iterator[tuple[str, list[Row]]]
@@ -96,7 +97,9 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "error behind outlier channels", behind_outliers()
     if "pictures" in parts:
         yield "the demo's pictures", compare(grid)
-    if set(parts) - {"rtx", "trained-attention", "attention", "ltx", "accuracy", "pictures"}:
+    if "pins" in parts:
+        yield from pins_and_cancel()
+    if set(parts) - {"rtx", "trained-attention", "attention", "ltx", "accuracy", "pictures", "pins"}:
         yield from _side_by_side(parts, config, device, *paths)
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])

@@ -3,6 +3,7 @@
 No node says which of its inputs are files, so every text in the workflow is tried as a name.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -60,8 +61,10 @@ def _places(name: str, folders: list[str]) -> dict[Path, str]:
     """Path -> `folder/name`. Where a plugin gave a folder a second name, ComfyUI's own comes first, and stays."""
     found: dict[Path, str] = {}
     for folder in folders:
-        with suppress(ValueError):  # on Windows, a name on another drive
-            if path := folder_paths.get_full_path(folder, name):
+        with suppress(ValueError):  # a null byte or, on Windows, a name on another drive
+            # Most folders lack it, and ComfyUI's own lookup takes several times as long to say so.
+            is_there = any(os.access(f"{root}/{name}", os.F_OK) for root in folder_paths.get_folder_paths(folder))
+            if is_there and (path := folder_paths.get_full_path(folder, name)):
                 found.setdefault(Path(path), f"{folder}/{name}")
     return found
 
