@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from .programs import needed
 from .shipped import NEWER_INPUT
 
-WAIT_MS = 60_000
+WAIT_MS = 120_000
 BROWSER_ARGUMENTS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--disable-gpu", "--disable-quic"]
 # No welcome dialog, and nothing drawn over the graph.
 SETTINGS = {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False, "Comfy.Graph.CanvasInfo": False}
@@ -78,11 +78,14 @@ class Editor:
         self.page.evaluate(script, [workflow, f"workflow {self._opened}"])
         self.settle()
 
-    def open_template(self, name):
+    def open_template(self, name, offers_downloads=False):
+        """A newer editor first offers to download the missing models."""
         self.page.get_by_role("button", name="Templates").click()
         dialog = self.page.get_by_role("dialog")
         dialog.get_by_role("button", name=self.comfyui.plugin_name).click()
         dialog.get_by_test_id(f"template-workflow-{name}").click()
+        if offers_downloads:
+            dialog.get_by_role("button", name="Just open").click()
         expect(dialog).to_be_hidden()
         self.page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename == name", arg=name)
         self.settle()

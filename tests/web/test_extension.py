@@ -215,6 +215,6 @@ def test_the_first_releases_workflows_open_and_run_unchanged(editor):
 
 @pytest.mark.parametrize("editor", ["newest-nodes2"], indirect=True)
 def test_a_template_opens_at_a_readable_zoom_in_the_newest_editor(editor):
-    editor.open_template("quickdit_ltx_text_to_video")
+    editor.open_template("quickdit_ltx_text_to_video", offers_downloads=True)
     assert editor.page.evaluate("app.canvas.ds.scale") >= 0.8
     expect(editor.page.get_by_text("ComfyUI 0.32").first).to_be_in_viewport()

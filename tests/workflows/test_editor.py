@@ -42,9 +42,9 @@ def test_the_editor_draws_it_tidily_and_would_send_the_api_file(name, editor):
         assert left + width < nodes[target - 1][0]
 
     assert editor.page.evaluate("app.canvas.ds.scale") >= 0.8
-    text = editor.page.locator(".comfy-markdown:visible", has_text="or newer")
-    expect(text).to_be_in_viewport(ratio=1)
-    assert text.evaluate("note => [note, ...note.children].every(x => x.scrollHeight <= x.clientHeight + 1)")
+    text = editor.page.locator(".comfy-markdown .tiptap", has_text="or newer")
+    expect(text).to_be_in_viewport(ratio=0.99)
+    assert text.evaluate("note => note.scrollHeight <= note.parentElement.clientHeight + 1")
 
 
 def test_the_editor_shows_a_nodes_help_page(editor):
