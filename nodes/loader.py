@@ -4,6 +4,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
+from ..engine.hub.pins import OtherFile
 from .common.file_changes import changes_of
 from .common.inputs import attention_input, precision_input
 from .common.model_folders import find_model, listed_models
@@ -50,4 +51,7 @@ class QuickDiTLoader(io.ComfyNode):
 
     @classmethod
     def execute(cls, unet_name: str, precision: str, attention: str, sha256: str) -> io.NodeOutput:
-        return load_pinned((unet_name,), find_model(unet_name), precision, attention, sha256)
+        try:
+            return load_pinned((unet_name,), find_model(unet_name), precision, attention, sha256)
+        except OtherFile as error:
+            raise ValueError(f"{error} To accept this file, press Unpin or empty sha256, run, and press Pin.") from None

@@ -10,6 +10,10 @@ from . import catalog
 from .hashes import combined, sha256_of_each
 
 
+class OtherFile(ValueError):
+    """Than the pinned one."""
+
+
 class Identity(NamedTuple):
     sha256: str
     known: catalog.Known | None
@@ -68,4 +72,4 @@ def check_pin(
         message += " The file has that size but other bytes, so it is damaged or a fine-tune."
     if files.shard_index:
         message += f" A sharded model's pin covers {', '.join(sorted(digests))}."
-    raise ValueError(f"{message} Get the pinned file or, to accept this one, empty the pin and pin it anew.")
+    raise OtherFile(message)

@@ -10,9 +10,16 @@ from server import PromptServer
 
 from ...engine.log import logger
 from .job_messages import ERROR, FACT, Job, job_of, latest_job, start_job
+from .named_files import PINS_NODE, file_inputs
 
 EVENT, ROUTE = "quickdit.messages", "/quickdit/listen"
 _listening: weakref.WeakSet[web.WebSocketResponse] = weakref.WeakSet()
+
+
+def _files_of(job: Job, node_id: str) -> dict[str, dict[str, str]]:
+    """The inputs, by node, whose files this node's text is about. It is out of date once the user picks another."""
+    about = job.graph if job.graph[node_id]["class_type"] == PINS_NODE else [node_id]
+    return {other: inputs for other in about if (inputs := file_inputs(job.graph[other]))}
 
 
 def send_state(job: Job) -> None:
@@ -25,7 +32,8 @@ def send_state(job: Job) -> None:
                 "shownOn": job.shown_on(node_id),
                 "messages": [{"text": text, "kind": kind} for text, kind in list(said.messages.items())],
                 "pin": said.pin,
-                "inputs": said.pin and job.graph[node_id].get("inputs"),
+                "inputs": job.graph[node_id].get("inputs") if job.is_ours(node_id) else {},
+                "files": _files_of(job, node_id),
             }
             for node_id, said in list(job.nodes.items())
             if node_id in job.graph and (said.messages or said.pin)

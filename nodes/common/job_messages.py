@@ -24,12 +24,12 @@ def _said_by(_signature: bytes) -> Said:
     return Said()
 
 
-def _ancestry(graph: Graph, node_id: str) -> dict[str, int]:
-    """The node and all that it depends on, numbered from the nearest."""
+def _ancestry(graph: Graph, node_id: str, through: tuple[str, ...] = ("",)) -> dict[str, int]:
+    """The node and all that it depends on, numbered from the nearest, by inputs whose names start with `through`."""
     places, waiting = {node_id: 0}, [node_id]
     for current in waiting:
-        for _, value in sorted(graph[current].get("inputs", {}).items()):
-            if is_link(value) and value[0] in graph and value[0] not in places:
+        for name, value in sorted(graph[current].get("inputs", {}).items()):
+            if name.startswith(through) and is_link(value) and value[0] in graph and value[0] not in places:
                 places[value[0]] = len(places)
                 waiting.append(value[0])
     return places
@@ -40,8 +40,20 @@ def _signature(graph: Graph, node_id: str) -> bytes:
     places, parts = _ancestry(graph, node_id), []
     for node in (graph[name] for name in places):
         inputs = {name: (places.get(x[0]), x[1]) if is_link(x) else x for name, x in node.get("inputs", {}).items()}
-        parts.append((node["class_type"], node.get("is_changed"), sorted(inputs.items())))
+        parts.append((node["class_type"], sorted(inputs.items())))
     return hashlib.sha256(ascii(parts).encode()).digest()
+
+
+def _due_to_run(graph: Graph, cached: list[str]) -> set[str]:
+    """Not a loader that ComfyUI has dropped from its cache while it keeps all that was made from it."""
+    sources = {key: [x[0] for x in node.get("inputs", {}).values() if is_link(x)] for key, node in graph.items()}
+    due: set[str] = set()
+    waiting = list(graph.keys() - {source for listed in sources.values() for source in listed})
+    for node_id in waiting:
+        if node_id not in due and node_id not in cached:
+            due.add(node_id)
+            waiting += sources.get(node_id, [])
+    return due
 
 
 _classes_that_spoke: set[str] = set()  # no other node's signature is worth computing
@@ -64,19 +76,21 @@ class Job:
         return self.nodes.setdefault(node_id, Said())
 
     def recall(self, cached: list[str]) -> None:
-        """The other nodes will run again, so what they said may no longer hold."""
+        """What a node said may no longer hold if it runs again."""
+        due = _due_to_run(self.graph, cached)
         for node_id, node in self.graph.items():
             if node["class_type"] in _classes_that_spoke:
                 said = self.said_by(node_id)
-                if node_id not in cached:
+                if node_id in due:
                     said.messages, said.pin = {}, None
 
     def is_ours(self, node_id: str) -> bool:
         return self.graph.get(node_id, {}).get("class_type", "").startswith("QuickDiT")
 
     def shown_on(self, node_id: str) -> str | None:
-        """The nearest of our nodes. A panel on another's node would make it grow over its neighbours."""
-        return next(filter(self.is_ours, _ancestry(self.graph, node_id)), None)
+        """The nearest of our nodes, on its model's way if any. On another's node, text would cover the neighbours."""
+        candidates = [*_ancestry(self.graph, node_id, through=("model", "guider")), *_ancestry(self.graph, node_id)]
+        return next(filter(self.is_ours, candidates), None)
 
 
 _latest: list[Job] = []

@@ -25,8 +25,9 @@ from .model_folders import find_model, place_of
 Prompt = dict[str, dict[str, Any]]  # the API format, in which the editor has already unpacked its subgraphs
 PINS_NODE, LOADER, HUB_LOADER = "QuickDiTPins", "QuickDiTLoader", "QuickDiTHubLoader"
 NO_MODELS = ("custom_nodes", "datasets")  # ComfyUI lists them among its model folders
-SUFFIXES = (*folder_paths.supported_pt_extensions, ".gguf", ".onnx")
+SUFFIXES = (*folder_paths.supported_pt_extensions, ".gguf", ".onnx", ".patch")
 LONGEST_NAME = 500
+_PICK_A_DOWNLOAD = ("model", "repo", "file", "revision")
 # What a prompt's text may name, with or without the suffix. The second is a plugin's, but widespread.
 _IN_PROMPTS = {"embeddings": re.compile(r"embedding:([^\s,:()]+)"), "loras": re.compile(r"<lora:([^:<>\n]+)")}
 
@@ -137,11 +138,18 @@ def _computed_inputs(prompt: Prompt, node: dict[str, Any]) -> Iterator[str]:
     """Not those whose source spells a file out, as a switch does: that one is found there."""
     kind = node["class_type"]
     for key, value in node["inputs"].items():
-        picks_download = kind == HUB_LOADER and key in ("model", "repo", "file", "revision")
+        picks_download = kind == HUB_LOADER and key in _PICK_A_DOWNLOAD
         if is_link(_followed(prompt, value)) and (picks_download or re.search(r"name_?\d*$", key)):
             is_spelled = any(map(_is_file_name, _texts(prompt.get(value[0], {}).get("inputs"))))
             if picks_download or (not is_spelled and _folders_listed_by(kind)):
                 yield key
+
+
+def file_inputs(node: dict[str, Any]) -> dict[str, str]:
+    """Those of a node's inputs that spell out which file it loads."""
+    ours = ("unet_name", *_PICK_A_DOWNLOAD) if node["class_type"] in (LOADER, HUB_LOADER) else ()
+    texts = {key: value for key, value in node.get("inputs", {}).items() if isinstance(value, str)}
+    return {key: text for key, text in texts.items() if key in ours or _is_file_name(text)}
 
 
 def named_files(prompt: Prompt) -> NamedFiles:

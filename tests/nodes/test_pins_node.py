@@ -158,6 +158,24 @@ def test_a_pinned_job_does_not_use_the_file_that_comfyui_cached_under_that_name(
     assert torch.equal(comfyui.run(pinned).latent(), right) and not torch.equal(right, wrong)
 
 
+def test_nor_the_file_that_a_name_meant_before_another_folder_got_one(run, whole, models):
+    place = models / whole.names["text_encoders"]
+    (former := models / "clip" / place.name).parent.mkdir(exist_ok=True)
+    place.rename(former)
+    assert run(whole.nodes, pins=None).error is None
+    whole.write("text_encoders", 0.2)
+    job = run(whole.nodes, whole.pins)
+    assert job.error is None and "7:2:1" not in job.cached
+
+
+def test_a_workflow_that_comfyui_would_refuse_is_refused_with_the_node_too(comfyui):
+    broken = graph("missing.safetensors")
+    without, with_pins = (
+        comfyui.run(nodes).error for nodes in (broken, broken | {"pins": node("QuickDiTPins", pins="")})
+    )
+    assert with_pins == without and "missing.safetensors" in without
+
+
 def test_it_runs_before_other_outputs_that_need_no_link(run, put):
     put("loras/first.pt")
     for _ in range(3):

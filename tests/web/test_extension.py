@@ -69,14 +69,19 @@ def test_pin_stores_the_hash_a_refusal_replaces_as_pinned_and_unpin_accepts_the_
     other = change(editor.comfyui.models / FILE)
     editor.run()
     ((kind, text),) = editor.messages(LOADER)
-    assert kind == "error" and f"its SHA-256 is {other}, not {HASH}" in text
+    assert kind == "error" and f"its SHA-256 is {other}, not {HASH}" in text and "press Unpin" in text
 
     close_the_error(editor)
     editor.press(LOADER, "Unpin")
+    assert editor.messages(LOADER)[0] == ("edited", "You have changed the pin since the last run, which said:")
     editor.run()
     editor.press(PINS, "Pin")
     assert (editor.value(LOADER, "sha256"), editor.value(PINS, "pins")) == ("", f"{other}  diffusion_models/{FILE}\n")
-    assert editor.messages(PINS)[0] == ("fact", "You have changed the pin since the last run, which said:")
+
+    editor.set(LOADER, unet_name="another.safetensors")
+    for kind in (LOADER, PINS):
+        expect(editor.panel(kind).locator("p")).to_have_count(0)
+        expect(editor.panel(kind).get_by_role("button", name="Pin", exact=True)).to_be_disabled()
 
 
 @in_every_editor
@@ -149,6 +154,7 @@ def test_a_download_is_announced_while_it_runs_and_cancel_says_that_it_resumes(e
     hub.silent = []
     editor.run()
     assert editor.messages(kind) == [("fact", f"{IDENTITY}, as pinned: {HASH}")]
+    expect(editor.panel(kind).get_by_role("button", name="Unpin")).to_be_disabled()
 
 
 @in_two_editors

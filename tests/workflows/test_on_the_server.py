@@ -46,7 +46,9 @@ def test_nodes_have_comfyuis_signatures(name, object_info):
 
 @pytest.mark.parametrize("name", [name for name in shipped.NAMES if name != shipped.DEMO])
 def test_the_server_accepts_the_workflow_and_its_pins_refuse_each_empty_model_file(name, editor_server):
-    result = editor_server.run(shipped.api_format(name))
+    graph = shipped.api_format(name)
+    assert editor_server.request("/prompt", {"prompt": graph})["node_errors"] == {}
+    result = editor_server.run(graph)
     assert result.failed_node == "pins", result.error
     for model in shipped.models(name):
         assert f"{model['directory']}/{model['name']} is not the pinned file" in result.error

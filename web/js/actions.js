@@ -20,13 +20,19 @@ export function pinActions(node, inputName, offeredPin, onChange) {
     return widget().value === offeredPin() && "This is pinned.";
   }
 
+  function whyNoUnpin() {
+    const isDownload = node.widgets.some(({ name, value }) => name === "model" && value === "custom");
+    if (isDownload) return "A custom download needs its hash. For another file, type that file's hash.";
+    return !widget().value && "Nothing is pinned.";
+  }
+
   return [
     {
       label: "Pin",
       whyDisabled: () => whyLinked() || whyNoPin(),
       run: () => (offeredPin() ? store(offeredPin()) : onChange()),
     },
-    { label: "Unpin", whyDisabled: () => whyLinked() || (!widget().value && "Nothing is pinned."), run: () => store("") },
+    { label: "Unpin", whyDisabled: () => whyLinked() || whyNoUnpin(), run: () => store("") },
   ];
 }
 

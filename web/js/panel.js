@@ -1,6 +1,6 @@
 // A node's messages and buttons. A message may quote a stranger's file, so it only ever becomes a text node.
 const STYLE = new URL("panel.css", import.meta.url);
-const ORDER = ["error", "warning", "fact"];
+const ORDER = ["edited", "error", "warning", "fact"];
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });

@@ -6,8 +6,7 @@ import { growIntoFreeSpace } from "./free_space.js";
 import { Panel } from "./panel.js";
 
 const TOAST_MS = 15000;
-const FILE_INPUTS = ["unet_name", "model", "repo", "file", "revision"];
-const PIN_EDITED = { kind: "fact", text: "You have changed the pin since the last run, which said:" };
+const PIN_EDITED = { kind: "edited", text: "You have changed the pin since the last run, which said:" };
 // The input that Pin fills, and the height that the panel gets where there is room.
 const NODES = {
   QuickDiTLoader: { pinInput: "sha256", height: 160 },
@@ -33,23 +32,28 @@ function* allNodes(graph) {
   }
 }
 
-// Whether the user has typed another value into one of these inputs than the job had.
-function wasEdited(node, names, entries) {
-  const isTyped = (name) => !node.inputs.some((input) => input.name === name && input.link != null);
-  const widgets = node.widgets.filter(({ name }) => names.includes(name) && isTyped(name));
-  return entries.some(({ inputs }) => inputs && widgets.some(({ name, value }) => name in inputs && inputs[name] !== value));
+// Whether the node now has another value than the job had. Other plugins' text inputs may be changed on their way there.
+function wasEdited(node, inputs) {
+  const isLinked = (name) => node.inputs.some((input) => input.name === name && input.link != null);
+  const isSentAsItIs = ({ name, type }) => !isLinked(name) && (type === "combo" || panels.has(node));
+  return node?.widgets?.some((x) => Object.hasOwn(inputs, x.name) && isSentAsItIs(x) && inputs[x.name] !== x.value);
+}
+
+function namesOtherFiles({ files }) {
+  return Object.entries(files).some(([id, inputs]) => wasEdited(findNode(id), inputs));
 }
 
 // What the node said, and what the samplers and other nodes after it did.
 function stateOf(node) {
   const entries = (lastJobs.get(app.graph.id) ?? []).filter(({ shownOn }) => shownOn && findNode(shownOn) === node);
-  if (wasEdited(node, FILE_INPUTS, entries)) return { messages: [] };
+  if (entries.some(namesOtherFiles)) return { messages: [] };
   const own = entries.filter(({ id, shownOn }) => id === shownOn);
   const ofOthers = entries
     .filter((entry) => !own.includes(entry))
     .flatMap(({ id, messages }) => messages.map((message) => ({ ...message, from: findNode(id)?.title })));
   const pins = new Set(own.map(({ pin }) => pin)); // one subgraph may be used twice, with two files
-  const edits = wasEdited(node, [NODES[node.comfyClass].pinInput], own) ? [PIN_EDITED] : [];
+  const { pinInput } = NODES[node.comfyClass];
+  const edits = own.some(({ inputs }) => wasEdited(node, { [pinInput]: inputs[pinInput] })) ? [PIN_EDITED] : [];
   const messages = [...edits, ...own.flatMap(({ messages }) => messages), ...ofOthers];
   return { messages, pin: pins.size === 1 && own[0].pin };
 }

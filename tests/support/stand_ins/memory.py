@@ -1,7 +1,9 @@
 """The Cache node, and the models that QuickDiT shares a card with."""
 
+import gc
 import json
 import logging
+import sys
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -51,6 +53,15 @@ def StandInMeasure(model, run):
     prefixes = model.model.diffusion_model.cache
     figures = {"cache": prefixes.nbytes, "resident": prefixes.resident_bytes, "size": model.model_size()}
     logging.info("measured %s", json.dumps(figures | {"loaded": model.loaded_size()}))
+    return ""
+
+
+@node("STRING", node_id="STRING")
+def StandInEvictResult(node_id):
+    """As ComfyUI's cache does when RAM is short."""
+    (executor,) = (x for x in gc.get_objects() if type(x) is sys.modules["execution"].PromptExecutor)
+    results = executor.caches.outputs
+    del results.cache[results.cache_key_set.get_data_key(node_id)]
     return ""
 
 
