@@ -22,7 +22,7 @@ def test_the_nodes_inputs_are_as_promised(comfyui):
     assert nodes["QuickDiTAttention"]["input_order"] == {"required": ["model"], "optional": ["min_tokens"]}
     assert nodes["QuickDiTDemo"]["input_order"]["required"] == ["precision", "attention"]
     assert nodes["QuickDiTDemo"]["output"] == ["MODEL", "CLIP", "VAE"]
-    assert nodes["QuickDiTReport"]["input_order"]["optional"] == ["model", "after"]
+    assert nodes["QuickDiTReport"]["input_order"]["optional"] == ["model", "after", "race"]
 
 
 def test_the_model_is_of_comfyuis_classes_without_its_module(comfyui, fresh_copy):

@@ -34,6 +34,7 @@ def editor(request, server_for):
     """Its parameter is the front end, and "classic" or "nodes2"."""
     front_end, canvas = request.param.split("-")
     put_model(comfyui := server_for(front_end))
+    comfyui.request("/free", {"free_memory": True})  # or a test would get another's results
     with open_editor(comfyui, 1700, 900, nodes_2=canvas == "nodes2") as opened:
         faults = []
         opened.page.on("pageerror", faults.append)

@@ -43,6 +43,13 @@ def close_the_error(editor):
     editor.settle()
 
 
+def outputs_of_the_last_job(editor):
+    while editor.comfyui.request("/queue")["queue_running"]:  # the history is written after the editor hears of the end
+        editor.settle()
+    (job,) = editor.comfyui.request("/history?max_items=1").values()
+    return job["outputs"].values()
+
+
 def change(path):
     content = bytearray(path.read_bytes())
     content[-2] ^= 1
@@ -177,8 +184,7 @@ def test_the_report_starts_with_the_last_job_and_copy_takes_all_of_it(editor):
     editor.run()
     expect(editor.panel(REPORT).locator("p").first).to_contain_text(f"Last job {IDENTITY}")
     editor.press(REPORT, "Copy")
-    (job,) = editor.comfyui.request("/history?max_items=1").values()
-    texts = [output["text"][0] for output in job["outputs"].values() if "text" in output]
+    texts = [output["text"][0] for output in outputs_of_the_last_job(editor) if "text" in output]
     assert editor.page.evaluate("navigator.clipboard.readText()") == next(x for x in texts if x.startswith("Last job"))
 
 
@@ -216,7 +222,9 @@ def test_the_first_releases_workflows_open_and_run_unchanged(editor):
         (our_box,) = (box for box, kind in zip(boxes, kinds, strict=True) if kind.startswith("QuickDiT"))
         assert [pair for pair in overlaps(boxes) if our_box in pair] == []
     editor.run()
-    assert describe(np.array(Image.open(io.BytesIO(editor.picture()))) / 255) == ("orange", "triangle", "white")
+    (output,) = outputs_of_the_last_job(editor)
+    picture = Image.open(editor.comfyui.base / "output" / "QuickDiT" / output["images"][0]["filename"])
+    assert describe(np.array(picture) / 255) == ("orange", "triangle", "white")
 
 
 @pytest.mark.parametrize("editor", ["newest-nodes2"], indirect=True)
