@@ -22,6 +22,7 @@ from ...engine.formats.precision import Precision, Weight, marker_of
 from ...engine.single_layers import fits_kernels
 from ...kernels.gpu import running_on
 from ..common.messages import warn
+from ..common.progress import progress_bar
 from .quantized_tensor import as_comfyui_tensor
 
 _PARTS = re.compile(r"(.*)\.(weight(_\w+)?|comfy_quant|input_scale|pre_quant_scale|scale_weight|scale_input)")
@@ -75,15 +76,15 @@ def layers_to_read(
 
 
 def _read(checkpoint: Checkpoint, shapes: Shapes, precision: Precision) -> Iterator[tuple[str, Weight]]:
-    device, progress = comfy.model_management.get_torch_device(), comfy.utils.ProgressBar(len(shapes))
+    device, progress = comfy.model_management.get_torch_device(), progress_bar()
     comfy.model_management.free_memory(precision.LOADING_BYTES * max(n * k for n, k in shapes.values()), device)
     reader = LayerReader(checkpoint, {layer: {layer: shape} for layer, shape in shapes.items()}, {}, device)
-    for layer in shapes:
+    for done, layer in enumerate(shapes, start=1):
         with running_on(device):
             own = checkpoint.own_precision(layer)  # which `exact` keeps too, and widens for each product
             weight = reader.quantized(own if own and not precision.QUANTIZES else precision, layer)
         yield layer, weight
-        progress.update(1)
+        progress(done, len(shapes))
 
 
 def _other_tensors(checkpoint: Checkpoint, shapes: Shapes) -> dict[str, Tensor]:

@@ -9,8 +9,9 @@ from typing import Any
 from comfy_execution.graph_utils import is_link
 from server import PromptServer
 
+from .named_files import Prompt
+
 FACT, WARNING, ERROR = "fact", "warning", "error"
-Graph = dict[str, dict[str, Any]]  # in the API's format
 
 
 @dataclass
@@ -24,7 +25,7 @@ def _said_by(_signature: bytes) -> Said:
     return Said()
 
 
-def _ancestry(graph: Graph, node_id: str, through: tuple[str, ...] = ("",)) -> dict[str, int]:
+def _ancestry(graph: Prompt, node_id: str, through: tuple[str, ...] = ("",)) -> dict[str, int]:
     """The node and all that it depends on, numbered from the nearest, by inputs whose names start with `through`."""
     places, waiting = {node_id: 0}, [node_id]
     for current in waiting:
@@ -35,7 +36,7 @@ def _ancestry(graph: Graph, node_id: str, through: tuple[str, ...] = ("",)) -> d
     return places
 
 
-def _signature(graph: Graph, node_id: str) -> bytes:
+def _signature(graph: Prompt, node_id: str) -> bytes:
     """Free of ids, like the key of ComfyUI's cache: two workflows may share a result, and ids without sharing one."""
     places, parts = _ancestry(graph, node_id), []
     for node in (graph[name] for name in places):
@@ -44,7 +45,7 @@ def _signature(graph: Graph, node_id: str) -> bytes:
     return hashlib.sha256(ascii(parts).encode()).digest()
 
 
-def _due_to_run(graph: Graph, cached: list[str]) -> set[str]:
+def _due_to_run(graph: Prompt, cached: list[str]) -> set[str]:
     """Not a loader that ComfyUI has dropped from its cache while it keeps all that was made from it."""
     sources = {key: [x[0] for x in node.get("inputs", {}).values() if is_link(x)] for key, node in graph.items()}
     due: set[str] = set()
@@ -62,7 +63,7 @@ _classes_that_spoke: set[str] = set()  # no other node's signature is worth comp
 class Job:
     def __init__(self, prompt_id: str) -> None:
         running = {item[1]: item for item in PromptServer.instance.prompt_queue.get_current_queue_volatile()[0]}
-        self.graph: Graph = running[prompt_id][2] if prompt_id in running else {}
+        self.graph: Prompt = running[prompt_id][2] if prompt_id in running else {}
         extra: dict[str, Any] = running[prompt_id][3] if prompt_id in running else {}
         self.id, self.client, self.workflow = prompt_id, extra.get("client_id"), None
         with suppress(KeyError, TypeError):  # only the editor sends one

@@ -1,10 +1,14 @@
 // What a panel's buttons do. An action has a label, `run`, and `whyDisabled`, which gives a reason or nothing.
 import { app } from "../../../scripts/app.js";
 
+export function isLinked(node, inputName) {
+  return node.inputs.some(({ name, link }) => name === inputName && link != null);
+}
+
 export function pinActions(node, inputName, offeredPin, onChange) {
   const widget = () => node.widgets.find(({ name }) => name === inputName);
-  const isLinked = () => node.inputs.some(({ name, link }) => name === inputName && link != null);
-  const whyLinked = () => isLinked() && `${inputName} comes through a link. Change it where the link starts.`;
+  const whyLinked = () =>
+    isLinked(node, inputName) && `${inputName} comes through a link. Change it where the link starts.`;
 
   function store(value) {
     app.canvas.emitBeforeChange(); // for Undo, and so that the workflow counts as changed

@@ -1,7 +1,7 @@
 // Shows on QuickDiT's nodes what the last job said. The server sends all of that each time: see nodes/common/editor.py.
 import { api } from "../../../scripts/api.js";
 import { app } from "../../../scripts/app.js";
-import { copyAction, pinActions } from "./actions.js";
+import { copyAction, isLinked, pinActions } from "./actions.js";
 import { growIntoFreeSpace } from "./free_space.js";
 import { Panel } from "./panel.js";
 
@@ -34,8 +34,7 @@ function* allNodes(graph) {
 
 // Whether the node now has another value than the job had. Other plugins' text inputs may be changed on their way there.
 function wasEdited(node, inputs) {
-  const isLinked = (name) => node.inputs.some((input) => input.name === name && input.link != null);
-  const isSentAsItIs = ({ name, type }) => !isLinked(name) && (type === "combo" || panels.has(node));
+  const isSentAsItIs = ({ name, type }) => !isLinked(node, name) && (type === "combo" || panels.has(node));
   return node?.widgets?.some((x) => Object.hasOwn(inputs, x.name) && isSentAsItIs(x) && inputs[x.name] !== x.value);
 }
 
