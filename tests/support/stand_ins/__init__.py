@@ -1,11 +1,12 @@
 """A node pack for tests."""
 
-from . import attention, hooks, layers, loading, ltx, memory, newer_comfyui, qwen, sweep
+from . import attention, families, hooks, layers, loading, ltx, memory, newer_comfyui, qwen, sweep
 from .registry import NODE_CLASS_MAPPINGS
 
 __all__ = [
     "NODE_CLASS_MAPPINGS",
     "attention",
+    "families",
     "hooks",
     "layers",
     "loading",
