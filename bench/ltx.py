@@ -65,7 +65,7 @@ def _contender(weights: dict[str, Tensor], dtype: torch.dtype, linears: bool = F
     """Stock, but for what the flags make ours."""
     import comfy.ops
 
-    from ..nodes.any_model.load import swap_layers
+    from ..nodes.any_model.layers import swap_layers
     from ..nodes.common.attention_override import MIN_TOKENS, SLOT, AttentionOverride
     from ..nodes.common.call_counts import CallCounts
 

@@ -4,6 +4,8 @@ import re
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+import torch
+
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.model_files import ModelFiles
 
@@ -13,9 +15,14 @@ class Family(NamedTuple):
     keys: tuple[str, ...]  # its file has them all, and the first only once
     linears: str  # a pattern of the layers that run on our kernels
     chunked_mlps: str = ""  # a pattern of the modules that ComfyUI should run on some rows at a time
+    modulation: str = ""  # a pattern of the blocks' layers that see only the noise level
+    dtype: torch.dtype = torch.bfloat16  # in which ComfyUI runs it on a GPU
 
     def is_ours(self, layer: str) -> bool:
         return bool(re.fullmatch(self.linears, layer))
+
+    def is_modulation(self, layer: str) -> bool:
+        return bool(re.fullmatch(self.modulation, layer))
 
 
 QWEN_IMAGE_21 = Family(
@@ -27,13 +34,51 @@ LTX = Family(
     r"transformer_blocks\.\d+\.\w+\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)",  # not the gates, which are narrow
     r"transformer_blocks\.\d+\.(audio_)?ff",
 )
-FAMILIES = [QWEN_IMAGE_21, LTX]
+MINIMAX_H3 = Family(
+    "MiniMax H3",
+    ("video_patch_proj.weight", "audio_patch_proj.weight", "blocks.0.attn.qkv_proj.weight"),
+    r"blocks\.\d+\.(attn\.(qkv|out)_proj|mlp\.fc[12])",
+    r"blocks\.\d+\.mlp",
+    r"blocks\.\d+\.adaln_proj\.linear",
+)
+Z_IMAGE = Family(
+    "Z-Image",
+    ("cap_embedder.1.weight", "cap_pad_token", "layers.0.attention.qkv.weight"),
+    r"layers\.\d+\.(attention\.(qkv|out)|feed_forward\.w[123])",
+    r"layers\.\d+\.feed_forward",
+    r"layers\.\d+\.adaLN_modulation\.0",
+)
+WAN = Family(
+    "Wan",
+    ("head.modulation", "blocks.0.self_attn.q.weight"),
+    r"(vace_)?blocks\.\d+\.((self|cross)_attn\.([qkvo]|[kv]_img)|ffn\.[02])",
+    r"(vace_)?blocks\.\d+\.ffn",
+    dtype=torch.float16,
+)
+KREA_2 = Family(
+    "Krea 2",
+    ("txtfusion.projector.weight", "blocks.0.attn.wq.weight"),
+    r"blocks\.\d+\.(attn\.(w[qkvo]|gate)|mlp\.(gate|up|down))",
+    r"blocks\.\d+\.mlp",
+)
+FLUX = Family(
+    "Flux",
+    ("double_blocks.0.img_attn.qkv.weight", "img_in.weight", "time_in.in_layer.weight", "final_layer.linear.weight"),
+    r"double_blocks\.\d+\.(img|txt)_(attn\.(qkv|proj)|mlp\.[02])|single_blocks\.\d+\.linear[12]",
+    r"double_blocks\.\d+\.img_mlp",
+    r"(double|single)_blocks\.\d+\.(img_mod|txt_mod|modulation)\.lin",
+)
+QWEN_IMAGE = Family(
+    "Qwen-Image",
+    ("txt_norm.weight", "proj_out.weight", "transformer_blocks.0.attn.add_q_proj.weight"),
+    r"transformer_blocks\.\d+\.(attn\.(to_([qkv]|out\.0|add_out)|add_[qkv]_proj)|(img|txt)_mlp\.net\.(0\.proj|2))",
+    r"transformer_blocks\.\d+\.img_mlp",
+    r"transformer_blocks\.\d+\.(img|txt)_mod\.1",
+)
+FAMILIES = [QWEN_IMAGE_21, LTX, MINIMAX_H3, Z_IMAGE, WAN, KREA_2, FLUX, QWEN_IMAGE]
 # The first pattern that some key matches decides.
 _KINDS = {
-    r"\.qweight$": "a 4-bit model for QuantFunc or Nunchaku, in a format of their own. Use the bf16 or INT8 file",
     r"lora[._]|\.lo[kh][ar]_|\.hada_|\.oft_blocks|\.diff$": "a LoRA. Put it in models/loras, and use Load LoRA",
-    r"(^|\.)txt_norm\.weight": "the older Qwen-Image. Use Load Diffusion Model for it",
-    r"^patchify_proj\.": "an LTX video model. Open it with a QuickDiT loader node, as one complete safetensors file",
     r"embed_tokens\.|^text_model\.|^shared\.weight": "a text encoder. Use Load CLIP for it",
     r"^(vae\.)?(decoder|encoder)\.": "a VAE. Use Load VAE for it",
 }
@@ -47,8 +92,18 @@ def family_of(checkpoint: Checkpoint) -> Family | None:
     return next((family for family in FAMILIES if checkpoint.entries.keys() >= set(family.keys)), None)
 
 
-def kind_of(checkpoint: Checkpoint) -> str | None:
+def sealed_kind_of(checkpoint: Checkpoint) -> str | None:
+    """ComfyUI would take such a file for its model, and run that without the blocks' weights."""
     if any("quantfunc" in (key + value).lower() for key, value in checkpoint.metadata.items()):
         return "a QuantFunc model, whose format is not published. Use the bf16 or INT8 file"
+    if any(key.endswith(".qweight") for key in checkpoint.entries):
+        return "a 4-bit model for QuantFunc or Nunchaku, in a format of their own. Use the bf16 or INT8 file"
+    return None
+
+
+def kind_of(checkpoint: Checkpoint) -> str | None:
+    """What a file is that could not be opened as Qwen-Image-2.1. Some diffusion models have these keys too."""
+    if (family := family_of(checkpoint)) and family is not QWEN_IMAGE_21:
+        return sealed_kind_of(checkpoint) or f"a model of the family {family.name}. Open it with a QuickDiT loader node"
     matches = (kind for pattern, kind in _KINDS.items() if any(re.search(pattern, key) for key in checkpoint.entries))
-    return next(matches, None)
+    return sealed_kind_of(checkpoint) or next(matches, None)

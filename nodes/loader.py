@@ -18,12 +18,15 @@ class QuickDiTLoader(io.ComfyNode):
             node_id="QuickDiTLoader",
             display_name="QuickDiT Loader",
             category="QuickDiT",
-            description="Runs Qwen-Image-2.1 or LTX-2.5 on quantized kernels. Use it in place of Load Diffusion Model.",
+            description=(
+                "Use it in place of Load Diffusion Model. It runs Qwen-Image, LTX, MiniMax H3, Z-Image, Wan, Krea 2 "
+                "and Flux on quantized kernels, and hands any other model to ComfyUI's own loader."
+            ),
             inputs=[
                 io.Combo.Input(
                     "unet_name",
-                    options=list(listed_models().values()),
-                    tooltip="The model's safetensors file. If Qwen-Image-2.1 comes in several files, pick any one.",
+                    options=listed_models(),
+                    tooltip="The model's safetensors or GGUF file. If it comes in several files, pick any one.",
                 ),
                 precision_input(with_comfyui=True),
                 attention_input(),

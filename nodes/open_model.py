@@ -9,7 +9,7 @@ import comfy.model_management
 from comfy_api.latest import io
 
 from ..engine.blocks import require_all_blocks
-from ..engine.families import QWEN_IMAGE_21, family_of, open_model_file
+from ..engine.families import QWEN_IMAGE_21, family_of, kind_of, open_model_file, sealed_kind_of
 from ..engine.files.model_files import ModelFiles, find_files
 from ..engine.hub.pins import Identity, check_pin, parse_pin
 from ..engine.qwen_image21.config import read_config
@@ -76,16 +76,38 @@ def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) ->
     return model, identity
 
 
-def _open_on_our_kernels(files: ModelFiles, pin: str | None, choices: Choices) -> tuple[Any, Identity]:
+def _open_other_model(files: ModelFiles, pin: str | None, choices: Choices, kind: str | None) -> tuple[Any, Identity]:
+    """kind: what the file's keys suggest that it is, should ComfyUI not know it either."""
+    identity = _verify(files, pin)
+    try:
+        model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, identity.sha256)
+    except ValueError:
+        if kind:
+            raise ValueError(f"{files.name} is not a diffusion model, but {kind}") from None
+        raise
+    notice = (
+        f"QuickDiT has no kernels for the model in {files.name}, so it handed the file to ComfyUI's own loader. The "
+        "pin holds, but precision and attention have no effect. For 8-bit attention, add a QuickDiT Attention node."
+    )
+    warn(notice)
+    model.set_attachments(SELECTION, notice)
+    return model, identity
+
+
+def _open_by_family(files: ModelFiles, pin: str | None, choices: Choices) -> tuple[Any, Identity]:
     problem = None if choices.names_precision else launch_problem(comfy.model_management.get_torch_device())
     with open_model_file(files) as checkpoint:
         require_all_blocks(checkpoint)
         checkpoint.attention_hints  # noqa: B018 (names a damaged one, on which ComfyUI would fail with no cause)
+        family, is_sealed = family_of(checkpoint), sealed_kind_of(checkpoint)
+        if not family and not is_sealed and _stock_can_read(files):
+            return _open_other_model(files, pin, choices, kind_of(checkpoint))
         may_hand_over = _stock_can_read(files) and not checkpoint.unmarked_fp8_layers
-        family = family_of(checkpoint) or QWEN_IMAGE_21  # whose reader says what is wrong with an unknown file
-        on_our_engine = family is QWEN_IMAGE_21 or not _stock_can_read(files)
+        if is_sealed or not family:
+            family = QWEN_IMAGE_21  # whose reader says what is wrong with the file
+        on_our_engine = family is QWEN_IMAGE_21
         opener: Opener = open_qwen_image21 if on_our_engine else partial(open_any_model, family)
-        if on_our_engine and not problem:
+        if on_our_engine and (is_sealed or not problem):
             latent_format_for(read_config(checkpoint))  # a wrong file or an old ComfyUI fails before hashing
     identity = _verify(files, pin)
     model = _hand_over(files, choices, identity.sha256, problem) if problem and may_hand_over else None
@@ -103,7 +125,7 @@ def load_pinned(choice: Choice, path: Path, precision: str, attention: str, sha2
     if comfyui_loader.is_chosen(precision):
         model, identity = _open_as_comfyui_does(files, pin, attention)
     else:
-        model, identity = _open_on_our_kernels(files, pin, parse_choices(precision, attention))
+        model, identity = _open_by_family(files, pin, parse_choices(precision, attention))
     report = f"{files.name} is {identity}. SHA-256{', as pinned' if pin else ' to pin'}: {identity.sha256}"
     show(report)
     offer_pin(identity.sha256)

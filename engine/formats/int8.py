@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -52,6 +53,7 @@ class RotatedInt8(QuantizedByRows):
     MARKER = {"format": "int8_tensorwise", "convrot": True, "convrot_groupsize": GROUP}
     KITCHEN_LAYOUT = "TensorWiseINT8Layout", {"per_channel": True, "convrot": True}
     WRITES = {"weight": "I8", "weight_scale": "F32"}
+    ROTATION: ClassVar[int] = GROUP
 
     codes: Tensor  # int8 [N, K]
     scale: Tensor  # fp32 [N]
@@ -62,7 +64,7 @@ class RotatedInt8(QuantizedByRows):
 
     @classmethod
     def quantize_chunk(cls, chunk: Tensor, dither: torch.Generator | None = None) -> "RotatedInt8":
-        rotated = convrot(chunk)
+        rotated = convrot(chunk, cls.ROTATION)
         if dither is None:
             return cls(*round_to_int8(rotated))
         peak = rotated.abs().amax(1, keepdim=True)
@@ -70,7 +72,7 @@ class RotatedInt8(QuantizedByRows):
         return cls(codes.to(torch.int8), peak[:, 0] / 127)
 
     def dequantize(self) -> Tensor:
-        return convrot(self.codes * self.scale[:, None])
+        return convrot(self.codes * self.scale[:, None], self.ROTATION)
 
     def arrange(self, ops: Operations, epilogue: Epilogue) -> Linear:
         codes, scale = (in_epilogue_order(x, epilogue) for x in self)
@@ -87,3 +89,11 @@ class RotatedInt8(QuantizedByRows):
     @staticmethod
     def kernels(tuning: Tuning) -> tuple[str, ...]:
         return ("rotate_quantize", "int8_gemm")
+
+
+@dataclass(frozen=True)
+class FinelyRotatedInt8(RotatedInt8):
+    """For a layer that ComfyUI runs, and whose width is no multiple of our rotation's, as MiniMax H3's modulation."""
+
+    ROTATION, READS = 64, ()
+    MARKER = {**RotatedInt8.MARKER, "convrot_groupsize": ROTATION}

@@ -5,6 +5,7 @@ A layer does both on every call. Under dynamic VRAM it adds its LoRA in place, s
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 import comfy.ops
@@ -69,15 +70,24 @@ def _may_need_all_rows(layer: nn.Module) -> bool:
 
 
 @uncompiled
-def _run_long_mlp(mlp: nn.Module, x: Tensor) -> Tensor:
-    if torch.is_grad_enabled() or any(map(_may_need_all_rows, mlp.modules())):
-        return mlp(x)
+def _run_long_mlp(mlp: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    layers = [layer for layer in mlp.modules() if layer is not mlp]
+    if torch.is_grad_enabled() or any(map(_may_need_all_rows, layers)):
+        return forward(x)
     with ExitStack() as stack:
-        for layer in mlp.modules():
+        for layer in layers:
             if _fetches_or_patches(layer, x.device):
                 stack.enter_context(_replaced(layer, "forward_comfy_cast_weights", _FetchedOnce(layer)))
-        return in_row_chunks(mlp, x)
+        return in_row_chunks(forward, x)
 
 
-def run_mlp(mlp: nn.Module, x: Tensor) -> Tensor:
-    return mlp(x) if is_one_chunk(x) else _run_long_mlp(mlp, x)
+@cache
+def chunked_class(mlp_class: Any) -> type:
+    """A class, since an MLP that held its own `forward` would be a cycle, and keep a dropped model's weights."""
+
+    def forward(mlp: nn.Module, *inputs: Tensor, **options: Any) -> Tensor:
+        if options or len(inputs) != 1 or is_one_chunk(inputs[0]):  # another argument may have rows too
+            return mlp_class.forward(mlp, *inputs, **options)
+        return _run_long_mlp(mlp, partial(mlp_class.forward, mlp), inputs[0])
+
+    return type(mlp_class.__name__, (mlp_class,), {"forward": forward})
