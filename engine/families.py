@@ -8,6 +8,7 @@ import torch
 
 from .files.checkpoint import Checkpoint, open_checkpoint
 from .files.model_files import ModelFiles
+from .geometry import Frames, Geometry, Variant
 
 
 class Family(NamedTuple):
@@ -17,6 +18,8 @@ class Family(NamedTuple):
     chunked_mlps: str = ""  # a pattern of the modules that ComfyUI should run on some rows at a time
     modulation: str = ""  # a pattern of the blocks' layers that see only the noise level
     dtype: torch.dtype = torch.bfloat16  # in which ComfyUI runs it on a GPU
+    geometry: Geometry = Geometry()
+    variant: Variant | None = None
 
     def is_ours(self, layer: str) -> bool:
         return bool(re.fullmatch(self.linears, layer))
@@ -26,13 +29,17 @@ class Family(NamedTuple):
 
 
 QWEN_IMAGE_21 = Family(
-    "Qwen-Image-2.1", ("txt_in.text_norm.weight",), r"transformer_blocks\.\d+\.(attn\.to_|img_mlp\.).*"
+    "Qwen-Image-2.1",
+    ("txt_in.text_norm.weight",),
+    r"transformer_blocks\.\d+\.(attn\.to_|img_mlp\.).*",
+    geometry=Geometry(16, 1),
 )
 LTX = Family(
     "LTX",
     ("patchify_proj.weight", "transformer_blocks.0.attn2.to_k.weight"),
     r"transformer_blocks\.\d+\.\w+\.(to_[qkv]|to_out\.0|net\.0\.proj|net\.2)",  # not the gates, which are narrow
     r"transformer_blocks\.\d+\.(audio_)?ff",
+    geometry=Geometry(32, 1, Frames(8)),
 )
 MINIMAX_H3 = Family(
     "MiniMax H3",
@@ -40,6 +47,7 @@ MINIMAX_H3 = Family(
     r"blocks\.\d+\.(attn\.(qkv|out)_proj|mlp\.fc[12])",
     r"blocks\.\d+\.mlp",
     r"blocks\.\d+\.adaln_proj\.linear",
+    geometry=Geometry(16, 2, Frames(17, first=5, group_latents=5, first_latents=2, rounds_up=True)),
 )
 Z_IMAGE = Family(
     "Z-Image",
@@ -47,6 +55,7 @@ Z_IMAGE = Family(
     r"layers\.\d+\.(attention\.(qkv|out)|feed_forward\.w[123])",
     r"layers\.\d+\.feed_forward",
     r"layers\.\d+\.adaLN_modulation\.0",
+    variant=Variant("dec_net.final_layer.linear.weight", 3072, Geometry(1, 32)),  # works on pixels
 )
 WAN = Family(
     "Wan",
@@ -54,6 +63,8 @@ WAN = Family(
     r"(vace_)?blocks\.\d+\.((self|cross)_attn\.([qkvo]|[kv]_img)|ffn\.[02])",
     r"(vace_)?blocks\.\d+\.ffn",
     dtype=torch.float16,
+    geometry=Geometry(8, 2, Frames(4)),
+    variant=Variant("head.head.weight", 192, Geometry(16, 2, Frames(4))),  # Wan 2.2 5B
 )
 KREA_2 = Family(
     "Krea 2",
@@ -67,6 +78,7 @@ FLUX = Family(
     r"double_blocks\.\d+\.(img|txt)_(attn\.(qkv|proj)|mlp\.[02])|single_blocks\.\d+\.linear[12]",
     r"double_blocks\.\d+\.img_mlp",
     r"(double|single)_blocks\.\d+\.(img_mod|txt_mod|modulation)\.lin",
+    variant=Variant("final_layer.linear.weight", 128, Geometry(16, 1)),  # Flux 2
 )
 QWEN_IMAGE = Family(
     "Qwen-Image",

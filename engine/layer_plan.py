@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import NamedTuple
 
 from .families import Family
@@ -15,11 +15,18 @@ from .formats.precision import Precision
 from .single_layers import fits_kernels
 
 Shapes = dict[str, tuple[int, ...]]
+_PARTS = re.compile(r"(.*)\.(weight(_\w+)?|comfy_quant|input_scale|pre_quant_scale|scale_weight|scale_input)")
 
 
 class Target(NamedTuple):
     shape: tuple[int, ...]
     precision: Precision
+
+
+def is_replaced(key: str, plan: Container[str]) -> bool:
+    """Whether a tensor is a part of the weight of a layer in `plan`. A bias is not."""
+    part = _PARTS.fullmatch(key)
+    return part is not None and part[1] in plan
 
 
 def _bits(checkpoint: Checkpoint, layer: str) -> int | None:

@@ -1,7 +1,6 @@
 """From a file to the tensors that ComfyUI builds its module from, with the block linears quantized."""
 
 import json
-import re
 from collections.abc import Container, Iterator
 from contextlib import closing
 
@@ -15,13 +14,11 @@ from ...engine.files.layer_reader import LayerReader
 from ...engine.files.tensor_file import TensorFile
 from ...engine.formats import DEFAULT
 from ...engine.formats.precision import Weight, marker_of
-from ...engine.layer_plan import Target, fails_in_comfyui
+from ...engine.layer_plan import Target, fails_in_comfyui, is_replaced
 from ...kernels.gpu import running_on
 from ..common.comfyui_loader import why_unreadable
 from ..common.progress import progress_bar
 from .quantized_tensor import as_comfyui_tensor
-
-_PARTS = re.compile(r"(.*)\.(weight(_\w+)?|comfy_quant|input_scale|pre_quant_scale|scale_weight|scale_input)")
 
 
 def _read(checkpoint: Checkpoint, plan: dict[str, Target]) -> Iterator[tuple[str, Weight]]:
@@ -42,7 +39,7 @@ def _other_tensors(checkpoint: Checkpoint, plan: Container[str]) -> dict[str, Te
     """All but those of the layers in `plan`. Where ComfyUI can, it maps them from the file."""
 
     def is_other(name: str) -> bool:
-        return not (part := _PARTS.fullmatch(name)) or part[1] not in plan
+        return not is_replaced(name, plan)
 
     if why_unreadable(checkpoint.name):
         return {name: checkpoint.read(name) for name in filter(is_other, checkpoint.entries)}
