@@ -29,7 +29,7 @@ from .soak import soak
 
 ON_GPU = (
     *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "bypass", "ceilings"),
-    *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak"),
+    *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak", "families", "clip"),
 )
 ON_CPU = ("accuracy", "pictures", "pins", "cpu")
 RACE_STOCK = ("speed", "errors", "precisions", "bypass")
@@ -85,11 +85,16 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "attention's error on trained models", on_trained_models(device)
     if "attention" in parts:
         yield "attention's speed", attention.speed(device)
+        yield "short attention", attention.on_short_calls(device, attention.cudnn_attention)
         yield "attention's error", attention.errors(device)
         yield "attention's memory", attention.memory(device)
         torch.cuda.empty_cache()
     if "ltx" in parts:
         yield from in_fresh_process("ltx").items()
+    if "families" in parts:
+        yield from in_fresh_process("family_blocks").items()
+    if "clip" in parts:
+        yield "a whole LTX clip", in_fresh_process("whole_clip", scratch)
     if "accuracy" in parts:
         from .accuracy import behind_outliers, on_gpt2  # transformers is slow to import
 
@@ -99,7 +104,7 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "the demo's pictures", compare(grid)
     if "pins" in parts:
         yield from pins_and_cancel()
-    if set(parts) - {"rtx", "trained-attention", "attention", "ltx", "accuracy", "pictures", "pins"}:
+    if set(parts) & {"ceilings", "cards", *RACE_STOCK, *READ_INT8_FILE}:
         yield from _side_by_side(parts, config, device, *paths)
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])

@@ -50,10 +50,12 @@ def _error(out: Tensor, q: Tensor, k: Tensor, v: Tensor) -> float:
     return torch.tensor(errors).max().item()  # which keeps a NaN
 
 
-def _ms_a_call(field: dict[str, Callable[..., Tensor]], tensors: list[Tensor]) -> dict[str, float]:
+def _ms_a_call(
+    field: dict[str, Callable[..., Tensor]], tensors: list[Tensor], seconds: float = 0.5
+) -> dict[str, float]:
     calls = max(1, 65_536 // tensors[0].shape[2])  # in a row, as in a model, so that launching overlaps running
     works = {name: partial(repeat, partial(attend, *tensors), calls) for name, attend in field.items()}
-    return {name: total / calls for name, total in race_ms(works, seconds=0.5).items()}
+    return {name: total / calls for name, total in race_ms(works, seconds).items()}
 
 
 def speed(device: torch.device) -> list[Row]:
@@ -67,6 +69,16 @@ def speed(device: torch.device) -> list[Row]:
 def beside_kitchen(device: torch.device) -> list[Row]:
     times = {tokens: _ms_a_call(INT8_FIELD, _inputs(device, tokens)) for tokens in (SHORT, LONG)}
     return [{"tokens": n, **ms, "speedup": ms["kitchen_ms"] / ms["quickdit_ms"]} for n, ms in times.items()]
+
+
+def on_short_calls(device: torch.device, in_float: Callable[..., Tensor]) -> list[Row]:
+    """What a GPU's `min_tokens` is set from. The last two are a video's attention to its prompt."""
+    rows: list[Row] = []
+    for queries, keys in [(1024, 1024), (2048, 2048), (3072, 3072), (SHORT, SHORT), (16_384, 512), (16_384, 1024)]:
+        field = {"float_ms": in_float, "quickdit_ms": quantized_attention}
+        ms = _ms_a_call(field, _inputs(device, keys, queries=queries), seconds=0.1)
+        rows.append({"queries": queries, "keys": keys, **ms, "speedup": ms["float_ms"] / ms["quickdit_ms"]})
+    return rows
 
 
 def errors(device: torch.device) -> list[Row]:

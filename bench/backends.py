@@ -1,5 +1,8 @@
 """Refuses to measure unless both sides run their real kernels."""
 
+import os
+import sys
+
 import comfy_kitchen as ck
 import torch
 
@@ -15,6 +18,13 @@ def require_cuda_backend() -> None:
                 f"comfy-kitchen would run {operation} on its '{backend}' backend ({reason}). "
                 "Its CUDA kernels need a torch built for CUDA 13, and driver 580 or newer."
             )
+
+
+def import_comfyui() -> None:
+    sys.path.insert(0, os.environ["COMFYUI_PATH"])
+    import comfy.quant_ops  # noqa: F401 (it chooses comfy-kitchen's backends)
+
+    require_cuda_backend()
 
 
 def require_both_sides_kernels(device: torch.device) -> None:

@@ -4,8 +4,6 @@ A process of its own, since it imports ComfyUI from COMFYUI_PATH.
 """
 
 import json
-import os
-import sys
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -21,7 +19,8 @@ from ..engine.qwen_image21.benchmark.random_model import QK_NORM
 from ..tests.support.measures import GIB, relative_error, vram_cap
 from ..tests.support.random_weights import quantized_by_kitchen, with_outlier_rows
 from .attention import CLIP, cudnn_attention
-from .backends import require_cuda_backend
+from .backends import import_comfyui
+from .family_blocks import as_override
 
 VIDEO_TOKENS, AUDIO_TOKENS, TEXT_TOKENS = 32_640, 126, 1024
 HEADS, VIDEO, AUDIO = 32, 4096, 2048
@@ -57,24 +56,19 @@ def _random_weights(outliers: bool) -> dict[str, Tensor]:
     return weights
 
 
-def _on_cudnn(original: Any, q: Tensor, k: Tensor, v: Tensor, heads: int, **_options: Any) -> Tensor:
-    return cudnn_attention(*(x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))).transpose(1, 2).flatten(2)
-
-
 def _contender(weights: dict[str, Tensor], dtype: torch.dtype, linears: bool = False, attention: bool = False) -> Any:
     """Stock, but for what the flags make ours."""
     import comfy.ops
 
     from ..nodes.any_model.layers import swap_layers
-    from ..nodes.common.attention_override import MIN_TOKENS, SLOT, AttentionOverride
+    from ..nodes.common.attention_override import SLOT, AttentionOverride
     from ..nodes.common.call_counts import CallCounts
 
     model: Any = _block(comfy.ops.mixed_precision_ops({}, dtype), dtype, DEVICE)
     model.load_state_dict(weights, strict=False)
     model.requires_grad_(False)
-    options = (
-        {} if dtype == torch.float32 else {SLOT: AttentionOverride(_on_cudnn, MIN_TOKENS) if attention else _on_cudnn}
-    )
+    on_cudnn = as_override(cudnn_attention)
+    options = {} if dtype == torch.float32 else {SLOT: AttentionOverride(on_cudnn, 0) if attention else on_cudnn}
     if linears and (left := swap_layers(model, LTX, RotatedInt8, CallCounts("layer"))[1]):
         raise SystemExit(f"These are not on our kernels: {left}")
     return partial(model["transformer_blocks"][0], transformer_options=options)
@@ -159,10 +153,7 @@ def _whole_clip() -> list[Row]:
 
 
 def main() -> None:
-    sys.path.insert(0, os.environ["COMFYUI_PATH"])
-    import comfy.quant_ops  # noqa: F401 (it chooses comfy-kitchen's backends)
-
-    require_cuda_backend()
+    import_comfyui()
     with torch.inference_mode():
         tables = {
             "LTX block": _errors_and_speed(False) + _errors_and_speed(True),

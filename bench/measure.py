@@ -5,8 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 import torch
@@ -26,6 +29,29 @@ def peak_ram_gib(process: int | str = "self") -> float | None:
     """Linux only. Unlike getrusage's, this peak does not start from the parent process's."""
     status = Path(f"/proc/{process}/status")
     return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 / GIB if status.exists() else None
+
+
+def private_ram_gib(process: int | str = "self") -> float:
+    """Linux only. It leaves out mapped files, whose pages the system can drop."""
+    return int(Path(f"/proc/{process}/status").read_text().split("RssAnon:")[1].split()[0]) * 1024 / GIB
+
+
+@contextmanager
+def sampled_peak(read: Callable[[], float]) -> Iterator[list[float]]:
+    """The list's one value is the most that `read` gave, asked every 10 ms."""
+    peak, done = [read()], Event()
+
+    def watch() -> None:
+        while not done.wait(0.01):
+            peak[0] = max(peak[0], read())
+
+    with ThreadPoolExecutor() as pool:
+        watching = pool.submit(watch)
+        try:
+            yield peak
+        finally:
+            done.set()
+        watching.result()
 
 
 def in_fresh_process(module: str, *arguments: object, **environment: str) -> Any:

@@ -4,13 +4,13 @@ It is the nearest that an H100 comes to an RTX card, and is no card's speed.
 """
 
 import os
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
@@ -29,20 +29,31 @@ STEPS = 4  # that are profiled
 KINDS = {"gemm": "gemms_ms", "attention_kernel": "attention_ms", "attn_kernel": "attention_ms", "flash": "attention_ms"}
 
 
-def kernel_times(entry: Entry, job: Job) -> Row:
-    """The GPU's time in one step's kernels. The outer layers' bf16 products count among the other passes."""
-    step: Any = partial(job.step, model := entry.model(), job.prefill(model))
-    repeat(step, STEPS)
+def times_by_kind(work: Callable[[], object]) -> dict[str, float]:
+    """The GPU's time in one call's kernels."""
+    repeat(work, STEPS)
     with profile(activities=[ProfilerActivity.CUDA]) as profiled:
-        repeat(step, STEPS)
+        repeat(work, STEPS)
         torch.cuda.synchronize()
-    times: dict[str, float] = defaultdict(float)
+    times = dict.fromkeys([*KINDS.values(), "other_passes_ms"], 0.0)
     for kernel in profiled.key_averages():
         kind = next((kind for part, kind in KINDS.items() if part in kernel.key.lower()), "other_passes_ms")
         times[kind] += kernel.device_time_total / STEPS / 1e3
-    return {"precision": entry.precision, "engine": entry.engine} | {
-        kind: times[kind] for kind in [*KINDS.values(), "other_passes_ms"]
-    }
+    return times
+
+
+def kernel_times(entry: Entry, job: Job) -> Row:
+    """Of one step. The outer layers' bf16 products count among the other passes."""
+    step = partial(job.step, model := entry.model(), job.prefill(model))
+    return {"precision": entry.precision, "engine": entry.engine, **times_by_kind(step)}
+
+
+@contextmanager
+def as_on_rtx() -> Iterator[None]:
+    # FlashAttention-2 takes no mask, so a prefill's text needs the second.
+    older_attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
+    with patch.dict(os.environ, TRITON_OVERRIDE_ARCH="sm86"), older_attention:
+        yield
 
 
 def _over_stocks_int8(field: list[Entry], job: Job) -> list[Row]:
@@ -52,9 +63,7 @@ def _over_stocks_int8(field: list[Entry], job: Job) -> list[Row]:
 
 
 def rtx_race(config: Config, device: torch.device) -> Iterator[tuple[str, list[Row]]]:
-    # FlashAttention-2 takes no mask, so a prefill's text needs the second.
-    older_attention = sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION])
-    with patch.dict(os.environ, TRITON_OVERRIDE_ARCH="sm86"), older_attention, stand_ins(config, device) as four_bits:
+    with as_on_rtx(), stand_ins(config, device) as four_bits:
         field = [*entries(config, 1, [RotatedInt8], device), *four_bits]
         yield (
             "RTX race",
@@ -64,4 +73,5 @@ def rtx_race(config: Config, device: torch.device) -> Iterator[tuple[str, list[R
         del field
         four_bits.clear()
         yield "RTX race: attention", attention.beside_kitchen(device)
+        yield "RTX race: short attention", attention.on_short_calls(device, F.scaled_dot_product_attention)
         yield "RTX race: attention's error", attention.errors(device)

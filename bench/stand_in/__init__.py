@@ -17,13 +17,14 @@ from ...kernels.operations import fused
 from ...tests.support.emulated_nvfp4 import EMULATED, with_instruction
 
 STAND_IN = f"{OURS}, as a stand-in"
+stand_in_instructions = partial(with_instruction, Path(__file__).with_name(EMULATED.name))
 
 
 @contextmanager
 def stand_ins(config: Config, device: torch.device) -> Iterator[list[Entry]]:
     """They go past the self-check, which they would fail."""
     layers = {name: weight.to(DTYPE) for name, weight in random_layers(config, device)}
-    with with_instruction(Path(__file__).with_name(EMULATED.name)):
+    with stand_in_instructions():
         yield [
             Entry(
                 kind.NAME,

@@ -95,5 +95,5 @@ class RotatedInt8(QuantizedByRows):
 class FinelyRotatedInt8(RotatedInt8):
     """For a layer that ComfyUI runs, and whose width is no multiple of our rotation's, as MiniMax H3's modulation."""
 
-    ROTATION, READS = 64, ()
+    ROTATION = 64
     MARKER = {**RotatedInt8.MARKER, "convrot_groupsize": ROTATION}
