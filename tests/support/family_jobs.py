@@ -1,5 +1,6 @@
 """Jobs on a tiny model of each family. The rows owe nothing to `engine/families.py`, so that they can judge it."""
 
+import itertools
 import json
 import re
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from quickdit.tests.support import workflows
 from quickdit.tests.support.workflows import node, through
 
 STEPS = 2
+_runs = itertools.count()
 
 
 class Tiny(NamedTuple):
@@ -79,7 +81,7 @@ TINY = {
         | {"cap_feat_dim": 256, "axes_dims": [32, 48, 48], "z_image_modulation": True, "pad_tokens_multiple": 32},
         256,
         [[1, 16, 16, 16]],
-        r"(layers|noise_refiner|context_refiner)\.\d+",
+        r"layers\.\d+",
         r"adaLN_modulation\.0",
     ),
     "wan": _WAN,
@@ -112,10 +114,31 @@ TINY = {
     ),
 }
 
+# Not one for each family: variants that need a test of their own, and a model that QuickDiT does not know.
+_ROWS = TINY | {
+    "h3-uneven": _H3._replace(config=_H3.config | {"time_embed_dim": 384}),  # as the real 2,688: no multiple of 256
+    "wan-vace": _WAN._replace(
+        module="wan.model:VaceWanModel",
+        config=_WAN.config | {"vace_layers": 1, "vace_in_dim": 96},
+        blocks=r"(vace_)?blocks\.\d+(?!\.(before|after)_proj)",
+    ),
+    "hunyuan-video": Tiny(
+        "hunyuan_video.model:HunyuanVideo",
+        {key: value for key, value in _FLUX.config.items() if key != "txt_ids_dims"}
+        | {"patch_size": [1, 2, 2], "byt5": False, "meanflow": False, "use_cond_type_embedding": False}
+        | {"vision_in_dim": None, "meanflow_sum": False},
+        256,
+        [[1, 16, 3, 8, 8]],
+        _FLUX.blocks,
+        _FLUX.modulation,
+        {"pooled_output": [1, 768], "attention_mask": [1, 9]},
+    ),
+}
+
 
 def float_file(comfyui, family):
     """The name of the family's bf16 file, which is written when it is first asked for."""
-    row, path = TINY[family], comfyui.models / f"tiny-{family}.safetensors"
+    row, path = _ROWS[family], comfyui.models / f"tiny-{family}.safetensors"
     if not path.exists():
         metadata = {"config": json.dumps({"transformer": row.config})} if row.config_in_header else {}
         inputs = {"module": f"comfy.ldm.{row.module}", "config": json.dumps(row.config)}
@@ -139,7 +162,7 @@ def save_model(comfyui, family, name, tensors, **metadata):
 
 def block_linears(family, weights, modulation=False):
     """Those of attention and the MLPs, or else those of modulation. LTX's gates, of one row a head, are neither."""
-    row = TINY[family]
+    row = _ROWS[family]
     return [
         key.removesuffix(".weight")
         for key, x in weights.items()
@@ -170,7 +193,7 @@ def int8_file(comfyui, family):
 
 def family_graph(family, name, stock=False, latent=None, **loader):
     """Samples the file `name`, through Load Diffusion Model if `stock`. The result is one flat tensor."""
-    row = TINY[family]
+    row = _ROWS[family]
     graph = workflows.sample_file(name, row.text_width, steps=STEPS, **loader)
     if row.conditions:
         more = node("StandInMoreConditions", conditioning=["text", 0], shapes=json.dumps(row.conditions))
@@ -209,3 +232,11 @@ def lora_file(comfyui, family):
 
 def with_lora(graph, name, loader="LoraLoaderModelOnly"):
     return through(graph, loader, lora_name=name, strength_model=1.0)
+
+
+def quantized_layers(comfyui, graph):
+    """The precision of each layer of the graph's model that is not float."""
+    report = node("StandInQuantizedLayers", model=["model", 0], run=next(_runs))
+    result = comfyui.run({"model": graph["model"], "report": report})
+    assert result.error is None, result.error
+    return json.loads(re.search("quantized layers: (.*)", result.log)[1])

@@ -1,18 +1,25 @@
 """Tiny random models, built by ComfyUI's own classes, and inputs for them. `family_jobs.py` has their sizes."""
 
 import json
+import logging
 import pkgutil
+from contextlib import ExitStack
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import comfy.model_detection
+import comfy.model_management
 import torch
 from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.nested_tensor import NestedTensor
+from comfy.quant_ops import QuantizedTensor
 from safetensors.torch import save_file
 
+from .plugin import our_module
 from .registry import node
 
 Z_IMAGE_WIDTH, HEAD = 3840, 128
+_card = ExitStack()
 _full_size_detection, _older_ltx = comfy.model_detection.model_config_from_unet, LTXAVModel.__init__
 
 
@@ -69,3 +76,35 @@ def StandInMoreConditions(conditioning, shapes):
     if "clip_vision_output" in more:
         more["clip_vision_output"] = SimpleNamespace(penultimate_hidden_states=more["clip_vision_output"])
     return [[text, options | more] for text, options in conditioning]
+
+
+@node("STRING", module="STRING", config="STRING", run="INT")
+def StandInShapes(module, config, run):
+    """Logs the tensors of a model that is too large to write."""
+    model = pkgutil.resolve_name(module)(**json.loads(config), operations=torch.nn, device="meta")
+    logging.info("shapes: %s", json.dumps({key: x.shape for key, x in model.state_dict().items()}))
+    return ""
+
+
+@node("STRING", model="MODEL", run="INT")
+def StandInQuantizedLayers(model, run):
+    """Logs each layer that is not float, with its precision, or else with ComfyUI's name for its layout."""
+    layers, as_ours = {}, our_module("nodes.any_model.quantized_tensor").from_comfyui_tensor
+    for name, layer in model.model.diffusion_model.named_modules():
+        if isinstance(weight := getattr(layer, "weight", None), QuantizedTensor):
+            layers[name] = getattr(as_ours(weight), "NAME", weight._layout_cls)
+    logging.info("quantized layers: %s", json.dumps(layers))
+    return ""
+
+
+@node("STRING", dtypes="STRING")
+def StandInCardDtypes(dtypes):
+    """ComfyUI picks each model's dtype as on a card that has these. With none, it is as it was started."""
+    _card.close()
+    management = comfy.model_management
+    if dtypes:
+        _card.enter_context(patch.object(management.args, "fp32_unet", False))
+        _card.enter_context(patch.object(management, "extended_fp16_support", lambda: True))
+        _card.enter_context(patch.object(management, "should_use_fp16", lambda *_, **__: "fp16" in dtypes))
+        _card.enter_context(patch.object(management, "should_use_bf16", lambda *_, **__: "bf16" in dtypes))
+    return ""
