@@ -27,6 +27,7 @@ class Tuning:
     block_scaled_stages: int = 0  # of the MXFP8 GEMM's pipeline; none where the tensor cores apply no exponents
     int4: bool = False  # in the tensor cores, and not only emulated
     nvfp4: bool = False  # as a warp's instruction. B200 has another, which we have no kernel for
+    min_tokens: int = 8192  # 8-bit attention gains little on a call with fewer queries or keys
 
     @property
     def block_scaled(self) -> bool:

@@ -30,10 +30,13 @@ class QuickDiTAttention(io.ComfyNode):
                 io.Int.Input(
                     "min_tokens",
                     default=MIN_TOKENS,
-                    min=1,
+                    min=0,
                     max=LONGEST,
                     optional=True,
-                    tooltip="Attention over fewer tokens than this stays as it is, because 8 bits would gain little.",
+                    tooltip=(
+                        "Attention over fewer tokens than this stays as it is, because 8 bits would gain little. "
+                        "0 takes the value that suits your GPU."
+                    ),
                 ),
             ],
             outputs=[io.Model.Output()],

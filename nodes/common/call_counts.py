@@ -16,6 +16,10 @@ class CallCounts:
         self._what, self.taken, self._model_ran = what, 0, False
         self.passed_on: Counter[str] = Counter()  # by reason
 
+    @property
+    def total(self) -> int:
+        return self.taken + self.passed_on.total()
+
     def watch(self, patcher: Any) -> None:
         """In place of an earlier count of the same thing."""
         key = f"quickdit {self._what}"
@@ -34,8 +38,7 @@ class CallCounts:
         allocate_constants(device)
         self.taken, self.passed_on, self._model_ran = 0, Counter(), False
         result = sample(*args, **kwargs)
-        total = self.taken + self.passed_on.total()
-        if not total and not self._model_ran:  # a schedule of no steps
+        if not (total := self.total) and not self._model_ran:  # a schedule of no steps
             return result
         report = f"QuickDiT ran {self.taken} of {total} {self._what} calls on {operations_for(device).name}"
         report += "".join(f"; {count} {reason}" for reason, count in self.passed_on.most_common()) + "."

@@ -24,6 +24,8 @@ from quickdit.demo import MODEL_PATH
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_bytes())
 BOUNDS = [-1, 0, 1, 16, 80, 999, 1000, 999_999, 2**30, 2**64 - 1, 2**64]  # argparse shows a range only by refusing
+# The one default that has changed. A saved 8192 still means 8192, and 0 takes the value from the GPU's table.
+RELEASED["nodes"]["QuickDiTAttention"]["min_tokens"]["default"] = 0
 # Facts that may change in one direction, where None is absent. Every other fact must stay as it is.
 MAY_WIDEN = {
     "required": lambda old, new: old or not new,
