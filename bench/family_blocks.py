@@ -26,7 +26,7 @@ from ..tests.support.family_jobs import quantized
 from ..tests.support.measures import relative_error
 from .attention import cudnn_attention
 from .backends import import_comfyui
-from .full_size import MODELS, FullSize, random_tensor
+from .full_size import LTX, MODELS, FullSize, random_tensor
 from .rtx_race import as_on_rtx, times_by_kind
 from .stand_in import stand_in_instructions
 
@@ -84,8 +84,8 @@ def _block_inputs(size: FullSize, model: nn.Module) -> dict[str, Call]:
         calls[name] = _with_new_streams((args, kwargs))
 
     parts, text = [randn(shape, dtype=size.family.dtype) for shape in size.latent], randn(1, *size.text)
-    time = torch.full([1], 0.5, device=DEVICE)
-    x, time = (parts, (time, time) if "lightricks" in size.module else time) if parts[1:] else (parts[0], time)
+    x, level = parts if parts[1:] else parts[0], torch.full([1], 0.5, device=DEVICE)
+    time = (level, level) if size is LTX else level  # of the video and the audio
     with ExitStack() as hooks:
         for name in size.blocks:
             block = model.get_submodule(name)

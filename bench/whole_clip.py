@@ -27,7 +27,7 @@ JOBS = {"the first, which loads the model": LTX.latent, "the template's size": L
 
 
 def _write_int8(path: Path, blocks: int) -> None:
-    generator, tensors = torch.Generator(DEVICE).manual_seed(0), {}
+    generator, tensors = torch.Generator(DEVICE).manual_seed(0), dict[str, torch.Tensor]()
     for key, x in LTX.build(torch.nn, torch.device("meta"), num_layers=blocks).state_dict().items():
         stored = {key: random_tensor(key, x.shape, generator).bfloat16()}
         if LTX.family.is_ours(layer := key.removesuffix(".weight")):
