@@ -13,7 +13,7 @@ from .bars import byte_bar
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=typed_path, help="a safetensors file, or diffusers' folder of shards")
+    parser.add_argument("file", type=typed_path, help="a safetensors or GGUF file, or diffusers' folder of shards")
     parser.add_argument("--sha256", help="fail unless it has this hash")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from comfy.model_management import InterruptProcessingException
 from comfy_api.latest import io
 
+from ..engine.files.model_files import GGUF_SUFFIX
 from ..engine.hub import catalog
 from ..engine.hub.download import CANCELLED, fetch
 from ..engine.hub.source import from_catalog, from_fields
@@ -29,7 +30,8 @@ def _download_for(model: str, repo: str, file: str, revision: str, sha256: str) 
             raise ValueError(f"Set model to '{CUSTOM}' to use repo, file and revision, or empty them to use {model}")
         return from_catalog(model, sha256)
     download = from_fields(repo, file, revision, sha256)
-    if not download.target.startswith(f"{FOLDER}/") or ".safetensors" not in download.file:
+    is_model = ".safetensors" in download.file or download.file.lower().endswith(GGUF_SUFFIX)
+    if not download.target.startswith(f"{FOLDER}/") or not is_model:
         raise ValueError(f"{download.file} is not a diffusion model")
     return download
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from ..formats import QUANTIZED, STORED_FORMATS
 from ..formats.precision import Precision, Weight, row_chunks
 from ..formats.stored import FLOATS, FP8_TYPES, PACKED, Options, rotation_group
 from ..log import some
-from .model_files import ModelFiles, read_json
-from .tensor_file import Entry, TensorFile
+from .model_files import ModelFiles, is_gguf, read_json
+from .tensor_file import CPU, Entry, TensorFile
 from .unwritten import IncompleteModel, require_written
 
 LARGEST_MARKER = 4096
@@ -25,13 +26,12 @@ UNNEEDED_PARTS = ("comfy_quant", "input_scale")  # our activations are scaled ro
 HINT = ".comfy_attention.config"  # ends the key of a JSON text that names the attention to prefer in a module
 HINT_FOR_8BIT = "comfy_kitchen_int8"
 COMFYUI_PREFIXES = ("model.diffusion_model.", "model.model.", "net.", "model.", "")  # as it prefers them
-CPU = torch.device("cpu")
 
 
 class Checkpoint:
     def __init__(self, files: ModelFiles, opened: Sequence[TensorFile], anchors: Sequence[str]) -> None:
         """`anchors`: for each model, a key that it has once. What stands before that is the prefix of all its keys."""
-        self.files, self.name = files, files.name
+        self.files, self.name, self.is_gguf = files, files.name, files.is_gguf
         self.metadata = {key: value for file in opened for key, value in file.metadata.items()}
         stored = [(file, key) for file in opened for key in file.entries]
         # Keys outside the prefix belong to the text encoder or VAE of an all-in-one file.
@@ -154,29 +154,38 @@ class Checkpoint:
         self, layer: str, shape: tuple[int, ...], device: torch.device, precision: Precision | None
     ) -> Iterator[Tensor | Weight]:
         """A layer in chunks of rows: floats, or codes where the file has them in `precision` or on INT8's grid."""
-        parts = {part: self.read(f"{layer}.{part}", device) for part in self.checked_parts(layer, shape)}
-        options, peaks = self.options(layer), list[Tensor]()
-        kept_as = precision if precision and self.holds(layer, precision) else None
-        for rows in row_chunks(shape, device):
-            chunk: Tensor | Weight
-            if kept_as:
-                chunk = kept_as.read(parts, rows, options)
-            elif options and len(shape) == 2:
-                chunk = STORED_FORMATS[options["format"]].decode(parts, rows, options)
-            else:
-                chunk = parts["weight"][rows].float()
-            if isinstance(chunk, Tensor):
-                chunk = chunk[..., : shape[-1]]
+        peaks = list[Tensor]()
+        for chunk in self._chunks(layer, shape, device, precision):
             for values in [chunk] if isinstance(chunk, Tensor) else chunk.magnitudes():
                 peaks += torch.aminmax(values)
             yield chunk
         if not torch.stack(peaks).isfinite().all():
             raise self.error(f"{layer} holds NaN or infinity, so the file is damaged. Download it again.")
 
-    def read(self, name: str, device: torch.device = CPU) -> Tensor:
-        """One tensor, as it is stored."""
+    def _chunks(
+        self, layer: str, shape: tuple[int, ...], device: torch.device, precision: Precision | None
+    ) -> Iterator[Tensor | Weight]:
+        names, options = self.checked_parts(layer, shape), self.options(layer)
+        if not options or len(shape) != 2:
+            file, key = self._places[f"{layer}.weight"]
+            for batch in file.in_batches(key, device):
+                yield from (batch[rows].float() for rows in row_chunks(batch.shape, device))
+            return
+        parts = {part: self.read(f"{layer}.{part}", device) for part in names}
+        is_kept = precision and self.holds(layer, precision)
+        decode = precision.read if precision and is_kept else STORED_FORMATS[options["format"]].decode
+        for rows in row_chunks(shape, device):
+            chunk = decode(parts, rows, options)
+            yield chunk[:, : shape[1]] if isinstance(chunk, Tensor) else chunk
+
+    def read(self, name: str, device: torch.device = CPU, decoded_as: torch.dtype = torch.bfloat16) -> Tensor:
+        """One tensor, as it is stored. One that GGUF has quantized is decoded."""
         file, key = self._places[name]
-        return file.read(key, device)
+        return file.read(key, device, decoded_as)
+
+    def is_decoded(self, name: str) -> bool:
+        file, key = self._places[name]
+        return file.is_quantized(key)
 
     def _read_json(self, name: str) -> Any:
         if self.entries[name].type != "U8" or self.entries[name].nbytes > LARGEST_MARKER:
@@ -202,13 +211,27 @@ def _require_listed(files: ModelFiles, opened: Sequence[TensorFile]) -> None:
         raise IncompleteModel(f"{files.name} lists tensors that its shards lack: {some(missing)}. Download them again")
 
 
+def open_tensor_file(path: Path, name: str | None = None) -> TensorFile:
+    if not is_gguf(path):
+        return TensorFile(path, name)
+    try:
+        from .gguf_file import GgufFile  # here, so that all else runs after an update without `pip install`
+    except ImportError as error:
+        raise OSError(  # not a ValueError, which says that the file is wrong
+            f"{name or path.name} is a GGUF file, and the gguf package is missing or too old ({error}). "
+            "Run `pip install -U gguf` with ComfyUI's Python, and start again"
+        ) from error
+    return GgufFile(path, name)
+
+
 @contextmanager
 def open_checkpoint(files: ModelFiles, anchors: Sequence[str] = ()) -> Iterator[Checkpoint]:
     """Raises at the end if the files changed meanwhile, since what was read may be half old and half new."""
     stamps = files.stamps()
     with ExitStack() as stack:
-        opened = [stack.enter_context(closing(TensorFile(path))) for path in files.weights]
+        opened = [stack.enter_context(closing(open_tensor_file(path))) for path in files.weights]
         for file in opened:
+            file.require_usable()
             require_written(file)
         _require_listed(files, opened)
         yield Checkpoint(files, opened, anchors)

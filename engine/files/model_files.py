@@ -1,4 +1,4 @@
-"""Which files make up a model: one safetensors file, or diffusers' config, index and shards."""
+"""Which files make up a model: one safetensors or GGUF file, or diffusers' config, index and shards."""
 
 import json
 import os
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ..hub.hashes import Stamp, stamp_of
 
 CONFIG = "config.json"
+GGUF_SUFFIX = ".gguf"
 LARGEST_JSON = 16 << 20
 MOST_SHARDS = 64
 _SHARD = re.compile(r"(?:(?P<stem>diffusion_pytorch_model)\.(?P<variant>\w+)|(?P<name>.*))-\d{5}-of-\d{5}\.safetensors")
@@ -28,6 +29,10 @@ class ModelFiles(NamedTuple):
         """What the pin covers."""
         return [*filter(None, [self.config]), self.shard_index, *self.weights] if self.shard_index else self.weights
 
+    @property
+    def is_gguf(self) -> bool:
+        return is_gguf(self.weights[0])
+
     def stamps(self) -> list[Stamp]:
         """They differ once any of the weights' files has changed."""
         return [stamp_of(path) for path in self.weights]
@@ -35,6 +40,12 @@ class ModelFiles(NamedTuple):
     def require_unchanged(self, stamps: list[Stamp]) -> None:
         if self.stamps() != stamps:
             raise ValueError(f"{self.name} changed on disk after it was checked. Try again once it is fully written")
+
+
+def is_gguf(path: Path) -> bool:
+    """By its content, since people rename files to get them listed."""
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
 
 
 def typed_path(text: str | os.PathLike[str]) -> Path:
@@ -87,7 +98,9 @@ def shard_names(index: Path) -> list[str]:
 def _only_model_in(folder: Path) -> Path:
     if (folder / "transformer").is_dir():  # a whole pipeline
         folder = folder / "transformer"
-    names = {index_name(x.name) or x.name for x in folder.glob("*.safetensors") if not is_macos_sidecar(x.name)}
+    files = [x.name for x in folder.iterdir() if not is_macos_sidecar(x.name)]
+    names = {index_name(name) or name for name in files if name.endswith(".safetensors")}
+    names = names or {name for name in files if name.lower().endswith(GGUF_SUFFIX)}
     if len(names) != 1:
         raise ValueError(f"the folder {folder} holds {len(names)} models. Name the file, or one of its shards")
     return folder / names.pop()

@@ -1,7 +1,13 @@
 """Each way in which a model will not run as its file might lead one to expect."""
 
+import math
 from collections.abc import Callable, Sequence
 
+import torch
+
+from ...kernels.gpu import Tuning
+from ..formats import DEFAULT
+from ..formats.decoded import FOR_SMALL_CARDS
 from ..formats.precision import Precision
 from ..log import some
 from .checkpoint import Checkpoint
@@ -15,6 +21,25 @@ def file_notices(
     unread = checkpoint.unread_keys(shapes)
     notices = [f"QuickDiT ignores these tensors of {checkpoint.name}: {some(unread)}"] if unread else []
     return notices + format_notices(checkpoint, list(filter(is_ours, shapes)), precision)
+
+
+def gguf_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: Precision, tuning: Tuning) -> list[str]:
+    """Where no precision was named for the `layers`. People choose a GGUF file by its size, which no longer counts."""
+    keys = {f"{layer}.weight" for layer in layers}
+    if precision is not DEFAULT or not any(map(checkpoint.is_decoded, keys)):
+        return []
+    others = sum(2 * math.prod(entry.shape) for key, entry in checkpoint.entries.items() if key not in keys)
+    shapes = [checkpoint.entries[key].shape for key in keys]
+
+    def size_in(precision: Precision) -> str:
+        size = others + sum(precision.arranged_bytes(n, k, tuning, torch.bfloat16) for n, k in shapes)
+        return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+    return [
+        f"{checkpoint.name} is a GGUF file. QuickDiT decodes it as it loads, and runs it as {DEFAULT.NAME}, whose "
+        f"weights take {size_in(DEFAULT)} whatever the file's size. On a small card, choose the precision "
+        f"{FOR_SMALL_CARDS.NAME}, which takes about {size_in(FOR_SMALL_CARDS)}."
+    ]
 
 
 def format_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: Precision) -> list[str]:

@@ -1,19 +1,22 @@
 """One safetensors file, read a tensor at a time and never mapped into memory."""
 
-import _thread
 import json
 import math
 import re
 import struct
+from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from io import BufferedReader
 from pathlib import Path
-from queue import SimpleQueue
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .threads import in_threads
+
+CPU = torch.device("cpu")
 SUFFIXES = (".safetensors", ".sft")
 LARGEST_HEADER = 16 << 20  # a real model's is under 2 MB
 THREADS = 4  # they copy from the page cache twice as fast as one; more gain nothing
@@ -26,6 +29,9 @@ TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
     "F8_E8M0": torch.uint8,  # a bare exponent, which older torch has no type for
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
     "I8": torch.int8,
     "U8": torch.uint8,
 }
@@ -47,8 +53,8 @@ def _other_kind(start: bytes) -> str | None:
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
     if not start:
         return "is empty. Download it again"
-    if start.startswith(b"GGUF"):
-        return "is a GGUF file, which QuickDiT does not read. Use a safetensors file"
+    if not any(start):
+        return "starts with only zeros, so its download or copy did not finish. Let it finish, or download it again"
     if start[8:9] == b"{" and start[4:8] == bytes(4):
         return None
     if text.startswith(b"version https://git-lfs"):
@@ -56,8 +62,8 @@ def _other_kind(start: bytes) -> str | None:
     if text.startswith(b"<"):
         return "is an HTML page, not the model. Download it again through the page's download button"
     if start.startswith((b"PK\x03\x04", b"\x80")):
-        return "is a pickle or a zip archive. QuickDiT opens safetensors only, since a pickle can run code"
-    return "is not a safetensors file"
+        return "is a pickle or a zip archive. QuickDiT opens only safetensors and GGUF, since a pickle can run code"
+    return "is not a safetensors file or a GGUF file"
 
 
 def _data_bytes(header: dict) -> int:
@@ -81,12 +87,9 @@ def _data_bytes(header: dict) -> int:
     return end
 
 
-def _read_at(file: BufferedReader, offset: int, piece: memoryview, outcomes: SimpleQueue[int | Exception]) -> None:
-    try:
-        file.seek(offset)
-        outcomes.put(file.readinto(piece))
-    except Exception as error:
-        outcomes.put(error)
+def _read_at(file: BufferedReader, offset: int, piece: memoryview) -> int:
+    file.seek(offset)
+    return file.readinto(piece)
 
 
 class TensorFile:
@@ -97,20 +100,31 @@ class TensorFile:
         self._staging: Tensor | None = None
         with ExitStack() as stack:
             # A handle for each thread, since Windows has no `os.pread`.
-            self._file, *self._other_files = [stack.enter_context(path.open("rb")) for _ in range(THREADS)]
-            header = self._checked_header(path)
+            self._files = [stack.enter_context(path.open("rb")) for _ in range(THREADS)]
+            self._file = self._files[0]
+            self._read_header(path.stat().st_size)
             self._opened = stack.pop_all()
+        self.end = max((span.stop for span in self.spans.values()), default=self._file.tell())  # of the last tensor
+
+    def _read_header(self, size: int) -> None:
+        header = self._checked_header(size)
         self.metadata: dict[str, str] = header.pop("__metadata__", None) or {}
         self.entries = {key: Entry(entry["dtype"], tuple(entry["shape"])) for key, entry in header.items()}
         start = self._file.tell()
         self.spans = {key: range(*(start + at for at in entry["data_offsets"])) for key, entry in header.items()}
-        self.end = max((span.stop for span in self.spans.values()), default=start)  # ComfyUI ignores what follows
+
+    def require_usable(self) -> None:
+        """Refuses a sound file that holds what we cannot read. For safetensors that depends on the layer."""
+
+    def is_quantized(self, key: str) -> bool:
+        """Whether the reader decodes it, so that its entry is not what the file stores."""
+        return False
 
     def close(self) -> None:
         self._opened.close()
 
-    def _checked_header(self, path: Path) -> dict:
-        start, size = self._file.read(64), path.stat().st_size
+    def _checked_header(self, size: int) -> dict:
+        start = self._file.read(64)
         if kind := _other_kind(start):
             raise ValueError(f"{self.name} {kind}")
         if (length := struct.unpack("<Q", start[:8])[0]) > LARGEST_HEADER:
@@ -131,12 +145,19 @@ class TensorFile:
         self._file.seek(offset)
         return self._file.read(size)
 
-    def read(self, key: str, device: torch.device) -> Tensor:
+    def read(self, key: str, device: torch.device, decoded_as: torch.dtype = torch.bfloat16) -> Tensor:
+        entry = self.entries[key]
+        return self._read_bytes(self.spans[key].start, entry.nbytes, device).view(TYPES[entry.type]).view(entry.shape)
+
+    def in_batches(self, key: str, device: torch.device) -> Iterator[Tensor]:
+        """A tensor's rows, as many at a time as suits its format."""
+        yield self.read(key, device)
+
+    def _read_bytes(self, position: int, size: int, device: torch.device) -> Tensor:
         """Not the library's reader, which fills fresh pages for each tensor and so reaches a GPU at under 1 GB/s."""
-        entry, chunk_bytes = self.entries[key], THREADS * PIECE_BYTES
-        data = torch.empty(entry.nbytes, dtype=torch.uint8, device=device)
-        for start in range(0, entry.nbytes, chunk_bytes):
-            chunk, offset = data[start : start + chunk_bytes], self.spans[key].start + start
+        data, chunk_bytes = torch.empty(size, dtype=torch.uint8, device=device), THREADS * PIECE_BYTES
+        for start in range(0, size, chunk_bytes):
+            chunk, offset = data[start : start + chunk_bytes], position + start
             if device.type == "cpu":
                 self._fill(chunk, offset)
             else:
@@ -145,23 +166,12 @@ class TensorFile:
                         chunk_bytes, dtype=torch.uint8, device="cpu", pin_memory=device.type == "cuda"
                     )
                 chunk.copy_(self._fill(self._staging[: len(chunk)], offset))
-        return data.view(TYPES[entry.type]).view(entry.shape)
+        return data
 
     def _fill(self, chunk: Tensor, offset: int) -> Tensor:
-        """This thread reads the first piece, so that a small tensor waits for no other.
-
-        The threads are bare, since Ctrl-C can leave a pool's or a `Thread`'s locks held, and then closing hangs.
-        """
-        memory, starts = chunk.numpy().data, range(0, len(chunk), PIECE_BYTES)
-        outcomes, filled = SimpleQueue[int | Exception](), 0
-        for file, at in zip(self._other_files, starts[1:], strict=False):
-            _thread.start_new_thread(_read_at, (file, offset + at, memory[at : at + PIECE_BYTES], outcomes))
-        _read_at(self._file, offset, memory[:PIECE_BYTES], outcomes)
-        for outcome in [outcomes.get() for _ in starts]:
-            if isinstance(outcome, Exception):
-                raise outcome
-            filled += outcome
-        if filled != len(chunk):
+        memory, pieces = chunk.numpy().data, zip(self._files, range(0, len(chunk), PIECE_BYTES), strict=False)
+        jobs = [partial(_read_at, file, offset + at, memory[at : at + PIECE_BYTES]) for file, at in pieces]
+        if sum(in_threads(jobs)) != len(chunk):
             raise ValueError(f"{self.name} was cut short while it was being read")
         return chunk
 

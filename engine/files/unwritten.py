@@ -51,7 +51,7 @@ def _cuts_a_row(file: TensorFile, at: int) -> bool:
     """Whether zeros from there on take a part of a row that is filled in the row above."""
     for key, span in file.spans.items():
         if at in span and len(shape := file.entries[key].shape) == 2:  # of more axes, any may end in zeros
-            row_bytes = len(span) // shape[0]
+            row_bytes = max(len(span) // shape[0], 1)
             row, column = divmod(at - span.start, row_bytes)
             if row and column and row_bytes - column >= FEWEST_CUT_BYTES:
                 above = file.bytes_at(at - row_bytes, min(row_bytes - column, PROBE_BYTES))

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from .int4 import CodebookInt4
 from .stored import (
     FP8_TYPES,
     Options,
@@ -11,6 +12,8 @@ from .stored import (
     row_scale,
     scale_of,
 )
+
+FOR_SMALL_CARDS = CodebookInt4  # about the size of a 4-bit GGUF file, on every card
 
 
 def _fp8_parts(n: int, k: int, options: Options) -> dict[str, Part]:

@@ -7,8 +7,8 @@ from pathlib import Path, PurePosixPath
 
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
+from ..files.checkpoint import open_tensor_file
 from ..files.model_files import CONFIG, LARGEST_JSON, find_files, index_name, read_json, shard_names
-from ..files.tensor_file import TensorFile
 from ..log import OnProgress, logger, unreported
 from .atomic_write import publish, require_space, sole_writer
 from .catalog import Download
@@ -147,7 +147,7 @@ class _Transfer:
             if name.endswith(".json"):
                 read_json(self._current(name))
             else:
-                TensorFile(self._current(name), name).close()
+                open_tensor_file(self._current(name), name).close()
         return digests
 
     @contextmanager

@@ -55,10 +55,11 @@ class _GrowingFile:
         """Left to `write`."""
 
     def _is_page(self, chunk: bytes) -> bool:
-        """HTML, or any text where a safetensors file has none: only its header and its last tensors may be text."""
+        """HTML, or any text where a model has none: only its header and its last tensors may be text."""
         if b"\0" in chunk:
             return False
-        header_end = 8 + int.from_bytes(self._head[:8], "little")
+        # GGUF does not say how long its header is, but each text in it follows a length that has zero bytes.
+        header_end = 0 if self._head.startswith(b"GGUF") else 8 + int.from_bytes(self._head[:8], "little")
         among_weights = header_end <= self._position < self._size - len(chunk) and chunk.isascii()
         return bool(_HTML.match(chunk)) or (b"\0" in self._head and (among_weights or not self._position))
 

@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from urllib.parse import unquote, urlsplit
 
-from ..files.model_files import index_name, is_plain_name
+from ..files.model_files import GGUF_SUFFIX, index_name, is_plain_name
 from . import catalog
 from .catalog import Download
 from .pins import parse_pin
@@ -55,8 +55,8 @@ def from_fields(repo: str, file: str, revision: str, sha256: str) -> Download:
         raise ValueError("repo must be a Hugging Face name such as Comfy-Org/Qwen-Image-2.1")
     if not all(map(is_plain_name, parts)):
         raise ValueError("file must be a path inside the repo, such as diffusion_models/model.safetensors")
-    if not parts[-1].endswith((".safetensors", ".json")):
-        raise ValueError("QuickDiT downloads only safetensors files and their JSON")
+    if not parts[-1].endswith((".safetensors", ".json")) and not parts[-1].lower().endswith(GGUF_SUFFIX):
+        raise ValueError("QuickDiT downloads only safetensors files with their JSON, and GGUF files")
     if not re.fullmatch("[0-9a-f]{40}", revision):
         raise ValueError("revision must be a commit's 40 hexadecimal digits, since a branch or a tag can move")
     if (pin := parse_pin(sha256)) is None:

@@ -13,7 +13,7 @@ from ...kernels.gpu import available_bytes, resolve_device
 from ...kernels.operations import Operations, operations_for
 from ..families import QWEN_IMAGE_21, open_model_file
 from ..files.model_files import ModelFiles, find_files, typed_path
-from ..files.notices import file_notices
+from ..files.notices import file_notices, gguf_notices
 from ..formats import PRECISIONS
 from ..hub.pins import check_pin, parse_pin
 from ..log import logger
@@ -35,7 +35,7 @@ def load(
     dtype: torch.dtype | None = None,
     sha256: str | None = None,
 ) -> Model:
-    """Opens a Qwen-Image-2.1 safetensors file, or diffusers' folder of shards.
+    """Opens a Qwen-Image-2.1 safetensors or GGUF file, or diffusers' folder of shards.
 
     precision: as on the loader node. "auto" is a quantized file's own format, and "int8" for a float file.
         "fastest" takes 4 bits on an RTX card, which changes the picture.
@@ -77,6 +77,9 @@ def open_denoiser(
             choices, files_precision(checkpoint, config), ops, device, dtype, config.uses, has_rope=True
         )
         of_file = file_notices(checkpoint, config.sources(), QWEN_IMAGE_21.is_ours, selection.precision)
+        if not choices.names_precision:
+            linears = list(filter(QWEN_IMAGE_21.is_ours, config.layer_shapes()))
+            of_file += gguf_notices(checkpoint, linears, selection.precision, ops.tuning)
         for notice in [*selection.notices, *of_file]:
             warn(notice)
     warn_of_slow_operations(device, warn)

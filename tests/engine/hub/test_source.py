@@ -39,7 +39,7 @@ def test_fields_however_they_are_typed(typed):
             "inside the repo",
         ),
         ("file", [LINK.replace("sub", "%2e%2e")], "inside the repo"),
-        ("file", ["model.ckpt", "model.safetensors.bin", "setup.py", "model.gguf"], "only safetensors"),
+        ("file", ["model.ckpt", "model.safetensors.bin", "setup.py", "model.gguf.pt"], "only safetensors"),
         ("file", [LINK.replace("some-one", "other")], "names another repo"),
         ("revision", ["", "main", REVISION[:7], "../" + REVISION], "40 hexadecimal digits"),
         ("sha256", [""], "needs its sha256"),
