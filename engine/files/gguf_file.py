@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..log import some
 from .gguf_header import damaged, read_header
-from .gguf_shapes import lost_tensors, real_shapes
+from .gguf_quirks import lost_config, lost_tensors, real_shapes
 from .tensor_file import CPU, TYPES, Entry, TensorFile
 from .threads import in_threads
 
@@ -85,6 +85,11 @@ class GgufFile(TensorFile):
                 f"{self.name} is a GGUF file that lacks {some(lost)}: its converter left out the tensors of five "
                 "dimensions. Use another GGUF file of this model, or its safetensors file"
             )
+        if lost_config(set(self.entries), self.metadata):
+            raise ValueError(
+                f"{self.name} is a GGUF file that has lost the `config` in its metadata, and ComfyUI cannot build this "
+                "model without that. Use a GGUF file from a newer converter, or the safetensors file"
+            )
 
     def is_quantized(self, key: str) -> bool:
         return key in self._quantized
@@ -118,6 +123,9 @@ class GgufFile(TensorFile):
         first, skipped = divmod(start, block)
         blocks = -(-(skipped + count) // block)
         if self._decoded is None:
+            # glibc keeps freed memory up to twice the largest block that it has seen freed, of under 32 MiB. Without
+            # this one, the decoder's scratch is fresh pages for each piece, which takes as long as decoding.
+            np.empty(30 << 20, np.uint8)
             self._decoded = torch.empty(
                 BATCH + PIECE, dtype=torch.float32, device=CPU, pin_memory=device.type == "cuda"
             )

@@ -1,11 +1,11 @@
 """Each way in which a model will not run as its file might lead one to expect."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from ...kernels.gpu import Tuning
+from ...kernels.gpu import CPU
 from ..formats import DEFAULT
 from ..formats.decoded import FOR_SMALL_CARDS
 from ..formats.precision import Precision
@@ -23,16 +23,19 @@ def file_notices(
     return notices + format_notices(checkpoint, list(filter(is_ours, shapes)), precision)
 
 
-def gguf_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: Precision, tuning: Tuning) -> list[str]:
-    """Where no precision was named for the `layers`. People choose a GGUF file by its size, which no longer counts."""
-    keys = {f"{layer}.weight" for layer in layers}
-    if precision is not DEFAULT or not any(map(checkpoint.is_decoded, keys)):
+def gguf_notices(
+    checkpoint: Checkpoint, precision: Precision, layers_in: Callable[[Precision], Mapping[str, Precision]]
+) -> list[str]:
+    """People choose a GGUF file by its size, which no longer counts. `layers_in`: those that a precision quantizes."""
+    if precision is not DEFAULT or not any(map(checkpoint.is_decoded, checkpoint.entries)):
         return []
-    others = sum(2 * math.prod(entry.shape) for key, entry in checkpoint.entries.items() if key not in keys)
-    shapes = [checkpoint.entries[key].shape for key in keys]
 
-    def size_in(precision: Precision) -> str:
-        size = others + sum(precision.arranged_bytes(n, k, tuning, torch.bfloat16) for n, k in shapes)
+    def size_in(chosen: Precision) -> str:
+        sizes = {key: 2 * math.prod(entry.shape) for key, entry in checkpoint.entries.items()}
+        for layer, kind in layers_in(chosen).items():
+            n, k = checkpoint.entries[key := f"{layer}.weight"].shape
+            sizes[key] = kind.arranged_bytes(n, k, CPU, torch.bfloat16)
+        size = sum(sizes.values())
         return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
 
     return [

@@ -6,11 +6,12 @@ from ...kernels.common.hadamard import GROUP
 from ...kernels.gemm import Epilogue
 from ...kernels.selfcheck import Use
 from ..blocks import count_blocks, require_all_blocks
-from ..families import QWEN_IMAGE_21, kind_of
+from ..families import QWEN_IMAGE_21, family_of, kind_of
 from ..files.checkpoint import HINT, HINT_FOR_8BIT, Checkpoint
 from ..files.layer_reader import Sources
 from ..files.model_files import read_json
 from ..formats.precision import Precision
+from ..gguf_models import foreign_gguf
 from .layout import AXES
 
 EPS = 1e-6
@@ -83,6 +84,8 @@ def halves_of(gate_up: str) -> list[str]:
 
 def read_config(checkpoint: Checkpoint) -> Config:
     """Checks every layer against it too, so a wrong file is refused before any weight is read."""
+    if checkpoint.is_gguf and not family_of(checkpoint):
+        raise foreign_gguf(checkpoint)
     try:
         config = _sizes_of(checkpoint)
         for layer, shape in config.layer_shapes().items():

@@ -77,9 +77,8 @@ def open_denoiser(
             choices, files_precision(checkpoint, config), ops, device, dtype, config.uses, has_rope=True
         )
         of_file = file_notices(checkpoint, config.sources(), QWEN_IMAGE_21.is_ours, selection.precision)
-        if not choices.names_precision:
-            linears = list(filter(QWEN_IMAGE_21.is_ours, config.layer_shapes()))
-            of_file += gguf_notices(checkpoint, linears, selection.precision, ops.tuning)
+        linears = list(filter(QWEN_IMAGE_21.is_ours, config.layer_shapes()))
+        of_file += gguf_notices(checkpoint, selection.precision, lambda chosen: dict.fromkeys(linears, chosen))
         for notice in [*selection.notices, *of_file]:
             warn(notice)
     warn_of_slow_operations(device, warn)

@@ -9,14 +9,17 @@ import comfy.utils
 import torch
 from torch import Tensor
 
+from ...engine.families import LTX, Family, family_of
 from ...engine.files.checkpoint import CPU, Checkpoint
 from ...engine.files.layer_reader import LayerReader
+from ...engine.files.notices import gguf_notices
 from ...engine.files.tensor_file import TensorFile
 from ...engine.formats import DEFAULT
-from ...engine.formats.precision import Weight, marker_of
-from ...engine.layer_plan import Target, fails_in_comfyui, is_replaced
+from ...engine.formats.precision import Precision, Weight, marker_of
+from ...engine.layer_plan import Target, fails_in_comfyui, is_replaced, plan_layers
 from ...kernels.gpu import running_on
 from ..common.comfyui_loader import why_unreadable
+from ..common.messages import warn
 from ..common.progress import progress_bar
 from .quantized_tensor import as_comfyui_tensor
 
@@ -35,14 +38,20 @@ def _read(checkpoint: Checkpoint, plan: dict[str, Target]) -> Iterator[tuple[str
         progress(done, len(plan))
 
 
-def _other_tensors(checkpoint: Checkpoint, plan: Container[str]) -> dict[str, Tensor]:
+def _other_tensors(checkpoint: Checkpoint, family: Family, plan: Container[str]) -> dict[str, Tensor]:
     """All but those of the layers in `plan`. Where ComfyUI can, it maps them from the file."""
 
     def is_other(name: str) -> bool:
         return not is_replaced(name, plan)
 
-    if why_unreadable(checkpoint.name):
-        return {name: checkpoint.read(name) for name in filter(is_other, checkpoint.entries)}
+    if checkpoint.is_gguf or why_unreadable(checkpoint.name):
+        # ComfyUI picks its compute dtype from the stored ones, so it gets fp32 only if it would take that anyway.
+        dtype = torch.float32 if comfy.model_management.unet_dtype() == torch.float32 else family.dtype
+        others, progress, tensors = list(filter(is_other, checkpoint.entries)), progress_bar(), {}
+        for done, name in enumerate(others, start=1):
+            tensors[name] = checkpoint.read(name, CPU, dtype)
+            progress(done, len(others))
+        return tensors
     path, prefix = checkpoint.files.weights[0], checkpoint.prefix
     with closing(TensorFile(path)) as file:
         names = {key.removeprefix(prefix): key for key in file.entries if key.startswith(prefix)}
@@ -68,6 +77,17 @@ def _mark(checkpoint: Checkpoint, layer: str, tensors: dict[str, Tensor]) -> Non
         tensors[f"{layer}.comfy_quant"] = marker_of(checkpoint.options(layer))
 
 
+def _warn_of_gguf(checkpoint: Checkpoint, family: Family, plan: dict[str, Target]) -> None:
+    def layers_in(precision: Precision) -> dict[str, Precision]:
+        return {layer: x.precision for layer, x in plan_layers(checkpoint, family, precision, by_name=True).items()}
+
+    if {target.precision for target in plan.values()} == {DEFAULT}:
+        for notice in gguf_notices(checkpoint, DEFAULT, layers_in):
+            warn(notice)
+    if family is LTX and "config" not in checkpoint.metadata:
+        warn(f"{checkpoint.name} has lost the `config` in its metadata, so ComfyUI guesses this model's settings.")
+
+
 def comfyui_tensors(
     checkpoint: Checkpoint, plan: dict[str, Target]
 ) -> tuple[dict[str, Tensor], dict[str, str], dict[str, Tensor]]:
@@ -75,7 +95,11 @@ def comfyui_tensors(
 
     Those have an empty INT8 weight in their place, since ComfyUI leaves an INT8 layer's input alone.
     """
-    tensors, ours = _other_tensors(checkpoint, plan), {}
+    family = family_of(checkpoint)
+    assert family
+    if checkpoint.is_gguf:
+        _warn_of_gguf(checkpoint, family, plan)
+    tensors, ours = _other_tensors(checkpoint, family, plan), {}
     prefix, metadata = checkpoint.prefix, dict(checkpoint.metadata)
     for layer in checkpoint.unmarked_layers.keys() - plan.keys():
         _mark(checkpoint, layer, tensors)

@@ -8,9 +8,10 @@ import torch
 
 from ...engine.blocks import require_all_blocks
 from ...engine.families import family_of, open_model_file
-from ...engine.files.model_files import ModelFiles, index_name
+from ...engine.files.model_files import GGUF_SUFFIX, ModelFiles, index_name
 from ...engine.files.tensor_file import SUFFIXES, TensorFile
 from ...engine.files.unwritten import IncompleteModel
+from ...engine.gguf_models import foreign_gguf
 from .job_report import SELECTION
 from .messages import warn
 
@@ -25,6 +26,13 @@ def is_chosen(precision: str) -> bool:
     return str(precision).strip().lower() == PRECISION
 
 
+def _reads_no_gguf(name: str) -> str:
+    return (
+        f"{name} is a GGUF file, which ComfyUI's own loader cannot read, so the precision {PRECISION} cannot open it. "
+        "Choose the precision auto, or use a safetensors file"
+    )
+
+
 def why_unreadable(name: str) -> str | None:
     """It would take a lone shard for a model, and unpickle a file of another suffix."""
     if index_name(PurePath(name).name):
@@ -32,6 +40,8 @@ def why_unreadable(name: str) -> str | None:
             f"{name} belongs to a model in several shards, and the precision {PRECISION} opens only a single file. "
             "Choose another precision, or use a single-file version of the model"
         )
+    if PurePath(name).suffix.lower() == GGUF_SUFFIX:
+        return _reads_no_gguf(name)
     if PurePath(name).suffix.lower() not in SUFFIXES:
         return (
             f"{name} is not named .safetensors or .sft, so ComfyUI would read it as a pickle, which can run code. "
@@ -42,6 +52,8 @@ def why_unreadable(name: str) -> str | None:
 
 def check_contents(files: ModelFiles) -> None:
     """For what ComfyUI would run wrongly without a word."""
+    if files.is_gguf:
+        raise ValueError(_reads_no_gguf(files.name))
     try:
         with open_model_file(files) as checkpoint:
             require_all_blocks(checkpoint)
@@ -57,6 +69,9 @@ def check_contents(files: ModelFiles) -> None:
 
 
 def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **comfyui_options: Any) -> Any:
+    if files.is_gguf:  # under a safetensors name
+        with open_model_file(files) as checkpoint:
+            raise ValueError("it is a GGUF file") if family_of(checkpoint) else foreign_gguf(checkpoint)
     try:
         model = comfy.sd.load_diffusion_model(str(files.weights[0]), **comfyui_options)
     except torch.OutOfMemoryError:

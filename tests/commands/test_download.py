@@ -16,6 +16,7 @@ from quickdit.cli import main
 from quickdit.engine.hub import catalog
 from quickdit.engine.hub.atomic_write import sole_writer
 from quickdit.tests.support.fake_hub import REPO, REVISION, FakeHub, folder_pin, sha256, write_catalog
+from quickdit.tests.support.gguf_files import write_gguf
 
 NAME = "model.safetensors"
 # Half of it is more than one of the library's chunks.
@@ -268,3 +269,19 @@ def test_a_real_download(tmp_path, capsys):
     path = tmp_path / "diffusion_models/openai-community/gpt2" / pin[:12] / NAME
     assert sha256(path.read_bytes()) == pin
     path.unlink()  # 548 MB
+
+
+def test_a_gguf_file_resumes_past_a_login_answer_and_a_cut_one_is_not_kept(hub, tmp_path, capsys):
+    write_gguf(tmp_path / "a.gguf", {"a": torch.randn(64, 256)})
+    hub.files = {"a.gguf": (content := (tmp_path / "a.gguf").read_bytes()), "cut.gguf": content[:-100]}
+    (folder := tmp_path / "models" / "diffusion_models" / REPO / sha256(content)[:12]).mkdir(parents=True)
+    (folder / f"a.gguf.{folder.name}.part").write_bytes(content[:1000])
+    link = ["download", f"https://huggingface.co/{REPO}/blob/{REVISION}/a.gguf", "--sha256", sha256(content)]
+    hub.page = ["GET"], b"Please log in", {"Content-Length": 13}
+    assert main(link) == 1
+    hub.page = None
+    assert main(link) == 0
+    assert hub.requests[-1][2] == "bytes=1000-" and (folder / "a.gguf").read_bytes() == content
+    assert main(command(file="cut.gguf", pin=sha256(content[:-100]))) == 1
+    assert "cut.gguf is a GGUF file that is cut short" in capsys.readouterr().err
+    assert files_in(tmp_path / "models") == ["a.gguf"]

@@ -15,7 +15,7 @@ from quickdit.engine.qwen_image21.config import Config
 
 Type = gguf.GGMLQuantizationType
 MIDDLE_CODE = {"Q4_K": 7.5, "Q5_K": 15.5}
-RANDOM_TYPES = (*MIDDLE_CODE, "Q6_K")  # the package decodes K-quants, but cannot write them
+RANDOM_TYPES = (*MIDDLE_CODE, "Q6_K", "NVFP4")  # the package decodes these, but cannot write them
 
 
 def random_blocks(kind: str, shape: tuple[int, ...], spread: float, rng: np.random.Generator) -> np.ndarray:
@@ -24,6 +24,9 @@ def random_blocks(kind: str, shape: tuple[int, ...], spread: float, rng: np.rand
     size = int(np.prod(byte_shape))
     data = rng.integers(2**64, size=size // 8 + 1, dtype=np.uint64).view(np.uint8)[:size]
     blocks = data.reshape(-1, gguf.GGML_QUANT_SIZES[Type[kind]][1])
+    if kind == "NVFP4":  # codes of up to 6, by E4M3 scales whose bias is 7
+        blocks[:, :4] = blocks[:, :4] % 8 + 8 * max(round(np.log2(spread / 4)) + 7, 0)
+        return data.reshape(byte_shape)
     if kind in MIDDLE_CODE:  # scale * code - minimum, with each group's 6-bit minimum equal to its 6-bit scale
         blocks[:, 8:12], blocks[:, 12:16] = blocks[:, 4:8], blocks[:, 12:16] % 16 * 17
         scales, unit = blocks[:, :4].view(np.float16), np.array([1, MIDDLE_CODE[kind]])

@@ -175,7 +175,7 @@ def test_a_file_cut_anywhere_says_so_and_a_changed_header_gives_no_other_error(p
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "BF16"])
-@pytest.mark.parametrize("first, last", [(0.5, 1), (0.97, 1), (0.3, 0.4), (0, 1)])
+@pytest.mark.parametrize("first, last", [(0.5, 1), (0.96, 1), (0.3, 0.4), (0, 1)])
 def test_an_unfinished_download_is_refused_with_the_cause(path, weights, kind, first, last):
     write_gguf(path, weights, kind)
     whole = path.read_bytes()

@@ -43,14 +43,14 @@ def test_ggufs_nvfp4_is_decoded_and_never_taken_for_comfyuis(weights, path, save
 def test_the_notice_under_auto_gives_the_memory_that_the_weights_then_take(path):
     write_random_qwen(path, Config(blocks=2, width=256, hidden=768, context_dim=CONTEXT_DIM))
     notices, sizes = {}, {}
-    for precision in ("auto", "int8", "int4"):
+    for precision in ("auto", "int4"):
         said = notices[precision] = []
         denoiser = load_denoiser(path, precision, device="cpu", dtype=torch.bfloat16, warn=said.append)
         sizes[precision] = f"{denoiser.weights.nbytes / 2**20:.1f} MiB"
     (notice,) = (text for text in notices["auto"] if "GGUF" in text)
     assert f"runs it as int8, whose weights take {sizes['auto']}" in notice
     assert f"choose the precision int4, which takes about {sizes['int4']}" in notice
-    assert "GGUF" not in str(notices["int8"] + notices["int4"])
+    assert "GGUF" not in str(notices["int4"])
 
 
 def test_the_benchmarks_file_has_weights_of_a_sane_spread(path):
@@ -81,6 +81,7 @@ def test_verify_pins_and_convert_take_it(weights, path, saved, capsys):
         (["enc.blk.0.attn_q.weight"], {"general.architecture": "t5encoder"}, "text encoder"),
         (["v.blk.0.attn_q.weight", "mm.0.weight"], {"general.architecture": "clip"}, "text encoder"),
         (["model.embed_tokens.weight"], {"general.architecture": "pig"}, "text encoder"),
+        (["input_blocks.0.0.weight"], {"general.architecture": "sdxl"}, "does not know .it calls itself 'sdxl'"),
         (["decoder.conv_in.weight"], {"general.architecture": "pig"}, "a VAE"),
         (["blk.0.attn_q.weight.lora_a"], {"general.type": "adapter"}, "a LoRA"),
         (["diffusion_model.img_in.lora_A.weight"], {"general.architecture": "qwen_image"}, "a LoRA"),

@@ -1,5 +1,6 @@
-"""The real shapes of a GGUF file's tensors, which its writer may have changed to suit the format."""
+"""What a converter does to a model to suit GGUF: shapes that we repair, and losses that we can only name."""
 
+import json
 import math
 import re
 
@@ -7,9 +8,14 @@ from .gguf_header import Header, damaged
 
 ORIGINAL_SHAPE = "comfy.gguf.orig_shape."
 # Writers in C++ drop leading 1s. These tensors have one, and that many dimensions.
-_DIMENSIONS = {r"(x|cap|siglip)_pad_token": 2, r"(blocks\.\d+|head)\.modulation|emb_pos": 3}
+_DIMENSIONS = {
+    r"(x|cap|siglip)_pad_token|txtfusion\.projector\.weight": 2,
+    r"(blocks\.\d+|head)\.modulation|emb_pos": 3,
+    r"padding_tokens|casual_audio_encoder\.weights|motion_encoder\.enc\.net_app\.convs\..*[12]\.bias": 4,
+}
 # They also merge the first two of five dimensions. The bias gives the first.
-_FIVE_DIMENSIONS = re.compile(r"(.*patch_embedding\w*)\.weight")
+_FIVE_DIMENSIONS = re.compile(r"(.*(?:patch_embedding\w*|cond_encoder|frame_packer\.proj\w*))\.weight")
+_NEEDS_CONFIG = "audio_adaln_single.linear.weight"  # a key of the models whose sizes ComfyUI takes from the metadata
 
 
 def real_shapes(header: Header, name: str) -> dict[str, tuple[int, ...]]:
@@ -29,6 +35,14 @@ def real_shapes(header: Header, name: str) -> dict[str, tuple[int, ...]]:
             found = (count for pattern, count in _DIMENSIONS.items() if re.search(rf"(^|[._])({pattern})$", key))
             shapes[key] = (1,) * (next(found, 0) - len(shape)) + shape
     return shapes
+
+
+def lost_config(keys: set[str], metadata: dict[str, str]) -> bool:
+    try:
+        has_config = isinstance(json.loads(metadata["config"])["transformer"], dict)
+    except (ValueError, LookupError, TypeError, RecursionError):
+        has_config = False
+    return not has_config and any(key.endswith(_NEEDS_CONFIG) for key in keys)
 
 
 def lost_tensors(keys: set[str]) -> list[str]:
