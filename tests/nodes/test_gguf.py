@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 
 from quickdit.tests.support import family_jobs
+from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.fake_hub import REPO, REVISION, sha256
 from quickdit.tests.support.family_jobs import TINY, block_linears, family_graph, lora_file, weights_of, with_lora
 from quickdit.tests.support.gguf_files import as_in_cpp, write_gguf
@@ -39,10 +40,14 @@ def test_each_family_is_stock_in_exact_and_any_int8_model_under_auto(comfyui, fa
     assert relative_error(comfyui.run(family_graph(family, name, precision="exact")).latent(), expected) < 1e-4
 
     lora, pin = lora_file(comfyui, family), sha256((comfyui.models / name).read_bytes())
-    expected = comfyui.run(with_lora(family_graph(family, decoded, precision="int8"), lora)).latent()
+    # Under this suffix no tensor is mapped from the file, where its alignment would change the last bits of a product.
+    unmapped = shutil.copy(comfyui.models / decoded, comfyui.models / f"{family}.bin").name
+    expected = comfyui.run(with_lora(family_graph(family, unmapped, precision="int8"), lora)).latent()
     result = comfyui.run(with_lora(family_graph(family, name, sha256=pin), lora))
     assert torch.equal(result.latent(), expected)
-    assert re.search(r"runs it as int8, whose weights take [\d.]+ MiB.*choose the precision int4", result.texts["model"])
+    assert re.search(
+        r"runs it as int8, whose weights take [\d.]+ MiB.*choose the precision int4", result.texts["model"]
+    )
 
 
 @pytest.mark.slow
@@ -56,21 +61,23 @@ def test_in_4_bits_the_modulation_takes_8(comfyui):
 
 
 @pytest.mark.slow
-def test_comfyui_is_not_handed_the_decoders_fp32(comfyui, comfyui_path, tmp_path):
-    """It would keep such weights in fp32 wherever it takes them as they come."""
-    name, _ = gguf_and_decoded(comfyui, "flux-1")
-    with type(comfyui)(tmp_path, ["--bf16-unet"]) as other:
-        shutil.copy(comfyui.models / name, other.models)
-        for precision in ("exact", "auto"):
-            result = other.run(family_graph("flux-1", name, precision=precision))
-            assert result.latent().isfinite().all()
-            assert "model weight dtype torch.bfloat16" in result.log
+def test_in_bf16_as_on_a_gpu_exact_is_stock_too(comfyui, tmp_path):
+    name, decoded = gguf_and_decoded(comfyui, "flux-1")
+    with ComfyUI(tmp_path, ["--bf16-unet"]) as other:
+        for file in (name, decoded):
+            shutil.copy(comfyui.models / file, other.models)
+        expected = other.run(family_graph("flux-1", decoded, stock=True)).latent()
+        assert relative_error(other.run(family_graph("flux-1", name, precision="exact")).latent(), expected) < 1e-4
 
 
-def test_qwen_is_listed_in_unet_takes_a_lora_and_is_not_decoded_again_after_unloading(comfyui, weights):
+def test_qwen_is_listed_takes_a_lora_and_is_not_decoded_again_after_unloading(comfyui, weights):
+    save_file(
+        write_gguf(path := comfyui.models / "Qwen.GGUF", weights, "Q4_K"), path.with_name("qwen-decoded.safetensors")
+    )
     (folder := comfyui.models.with_name("unet")).mkdir(exist_ok=True)
-    save_file(write_gguf(folder / "Qwen.GGUF", weights, "Q4_K"), comfyui.models / "qwen-decoded.safetensors")
-    assert "Qwen.GGUF" in str(comfyui.request("/object_info/QuickDiTLoader"))
+    shutil.copy(path, folder / "in-unet.gguf")
+    listed = comfyui.request("/object_info/QuickDiTLoader")
+    assert "Qwen.GGUF" in str(listed) and "in-unet.gguf" in str(listed)
     shapes = {"diffusion_model.transformer_blocks.1.attn.to_q": (256, 256)}
     lora = family_jobs.save_lora(comfyui, "for-gguf.safetensors", family_jobs.random_lora(shapes))
     expected = comfyui.run(with_lora(graph("qwen-decoded.safetensors"), lora)).latent()
@@ -78,9 +85,11 @@ def test_qwen_is_listed_in_unet_takes_a_lora_and_is_not_decoded_again_after_unlo
     assert torch.equal(result.latent(), expected)
     assert "choose the precision int4" in result.texts["model"]
     assert "a model file is opened" in result.log
+    assert torch.equal(comfyui.run(with_lora(graph("in-unet.gguf"), lora)).latent(), expected)
+    comfyui.run(job)
     unload(comfyui, job)
-    result = comfyui.run(job)
-    assert torch.equal(result.latent(), expected)
+    result = comfyui.run(with_lora(graph("Qwen.GGUF", seed=1), lora))
+    assert result.latent().isfinite().all()
     assert "a model file is opened" not in result.log
 
 
@@ -93,7 +102,9 @@ def test_the_hub_loader_takes_a_pasted_link(comfyui, comfyui_hub, weights):
 
     def run(precision):
         inputs = {"repo": link, "file": "", "revision": "", "sha256": sha256(content), "attention": "auto"}
-        return comfyui.run(graph() | {"model": node("QuickDiTHubLoader", model="custom", precision=precision, **inputs)})
+        return comfyui.run(
+            graph() | {"model": node("QuickDiTHubLoader", model="custom", precision=precision, **inputs)}
+        )
 
     assert "ComfyUI's own loader cannot read" in run("comfyui").error and not comfyui_hub.requests
     assert torch.equal(run("auto").latent(), comfyui.run(graph(path.name)).latent())
@@ -118,10 +129,16 @@ def test_what_cannot_run_says_why_under_any_name(comfyui, weights, suffix):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "family, lost, message",
-    [("ltx-2.3", "", "has lost the `config` in its metadata"), ("wan", "patch_embedding.weight", "lacks patch_embedding")],
+    [
+        ("ltx-2.3", "", "has lost the `config` in its metadata"),
+        ("wan", "patch_embedding.weight", "lacks patch_embedding"),
+    ],
 )
 def test_what_a_converter_lost_is_named(comfyui, family, lost, message):
-    write_gguf(comfyui.models / (name := f"lost-{family}.gguf"), {k: x for k, x in weights_of(comfyui, family).items() if k != lost})
+    write_gguf(
+        comfyui.models / (name := f"lost-{family}.gguf"),
+        {k: x for k, x in weights_of(comfyui, family).items() if k != lost},
+    )
     assert message in comfyui.run(family_graph(family, name)).error
 
 

@@ -98,6 +98,7 @@ def test_shapes_that_a_writer_in_cpp_changed_are_repaired(path, prefix):
         ({"a": ONES}, {"comfy.gguf.orig_shape.a": [4, 9]}, "the original shape of a does not fit"),
         ({"a": ONES}, {"comfy.gguf.orig_shape.a": [-4, -8]}, "the original shape of a does not fit"),
         ({"a": ONES}, {"comfy.gguf.orig_shape.a": "32"}, "the original shape of a does not fit"),
+        ({"audio_adaln_single.linear.weight": ONES}, {"config": '{"vae": {}}'}, "has lost the `config`"),
         ({}, {"general.architecture": "llama"}, "holds no tensors"),
     ],
 )
@@ -159,6 +160,7 @@ def test_a_header_past_a_limit_or_against_the_format_is_refused(path, header, me
     assert message in refusal(path)
 
 
+@pytest.mark.slow
 def test_a_file_cut_anywhere_says_so_and_a_changed_header_gives_no_other_error(path):
     metadata = {"config": "{}", "words": ["a"], "comfy.gguf.orig_shape.b": [2, 16]}
     whole = write_stored(path, {"b": any_bytes("Q8_0", 1, 32), "a": ONES}, metadata).read_bytes()
@@ -174,7 +176,7 @@ def test_a_file_cut_anywhere_says_so_and_a_changed_header_gives_no_other_error(p
             assert path.name in str(error)
 
 
-@pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "BF16"])
+@pytest.mark.parametrize("kind", ["Q4_K", *(pytest.param(x, marks=pytest.mark.slow) for x in ("Q8_0", "BF16"))])
 @pytest.mark.parametrize("first, last", [(0.5, 1), (0.96, 1), (0.3, 0.4), (0, 1)])
 def test_an_unfinished_download_is_refused_with_the_cause(path, weights, kind, first, last):
     write_gguf(path, weights, kind)

@@ -5,9 +5,9 @@ import torch
 
 from quickdit.cli import main
 from quickdit.engine import load
+from quickdit.engine.formats import QUANTIZED
 from quickdit.engine.qwen_image21.config import Config
 from quickdit.engine.qwen_image21.loading import load_denoiser
-from quickdit.engine.selection import PRECISION_CHOICES
 from quickdit.tests.support.fake_hub import sha256
 from quickdit.tests.support.gguf_files import decoded_by_the_package, write_gguf, write_random_qwen
 from quickdit.tests.support.oracle import CONTEXT_DIM, fuse_mlp, velocity
@@ -24,7 +24,7 @@ def test_exact_gives_what_the_packages_decoded_weights_give(weights, path, saved
     assert torch.equal(velocity(path, "exact"), velocity(saved(decoded), "exact"))
 
 
-@pytest.mark.parametrize("precision", [x for x in PRECISION_CHOICES if x not in ("exact", "fastest")])
+@pytest.mark.parametrize("precision", ["auto", *(pytest.param(x, marks=pytest.mark.slow) for x in QUANTIZED)])
 def test_mixed_types_with_quantized_norms_beside_other_parts_run_in_every_precision(weights, path, saved, precision):
     kinds = itertools.cycle(["Q4_K", "Q8_0", "BF16", "Q6_K", "F16", "Q4_0", "Q5_K"])
     named = {f"model.diffusion_model.{key}": x for key, x in fuse_mlp(weights).items()}
