@@ -1,6 +1,7 @@
 """The models that QuickDiT knows, one row each, and the files that people mistake for them."""
 
 import re
+from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -82,7 +83,7 @@ FLUX = Family(
 )
 QWEN_IMAGE = Family(
     "Qwen-Image",
-    ("txt_norm.weight", "proj_out.weight", "transformer_blocks.0.attn.add_q_proj.weight"),
+    ("transformer_blocks.0.txt_mod.1.weight", "transformer_blocks.0.attn.add_q_proj.weight", "proj_out.weight"),
     r"transformer_blocks\.\d+\.(attn\.(to_([qkv]|out\.0|add_out)|add_[qkv]_proj)|(img|txt)_mlp\.net\.(0\.proj|2))",
     r"transformer_blocks\.\d+\.img_mlp",
     r"transformer_blocks\.\d+\.(img|txt)_mod\.1",
@@ -93,6 +94,9 @@ _KINDS = {
     r"lora[._]|\.lo[kh][ar]_|\.hada_|\.oft_blocks|\.diff$": "a LoRA. Put it in models/loras, and use Load LoRA",
     r"embed_tokens\.|^text_model\.|^shared\.weight": "a text encoder. Use Load CLIP for it",
     r"^(vae\.)?(decoder|encoder)\.": "a VAE. Use Load VAE for it",
+    r"^(single_transformer_blocks|all_x_embedder|condition_embedder|audio_proj_in)\.": (
+        "a model with diffusers' names for its layers. Use the single file that is published for ComfyUI"
+    ),
 }
 
 
@@ -100,8 +104,12 @@ def open_model_file(files: ModelFiles) -> AbstractContextManager[Checkpoint]:
     return open_checkpoint(files, [family.keys[0] for family in FAMILIES])
 
 
+def family_with(keys: Container[str]) -> Family | None:
+    return next((family for family in FAMILIES if all(key in keys for key in family.keys)), None)
+
+
 def family_of(checkpoint: Checkpoint) -> Family | None:
-    return next((family for family in FAMILIES if checkpoint.entries.keys() >= set(family.keys)), None)
+    return family_with(checkpoint.entries)
 
 
 def sealed_kind_of(checkpoint: Checkpoint) -> str | None:

@@ -9,7 +9,7 @@ import comfy.model_management
 from comfy_api.latest import io
 
 from ..engine.blocks import require_all_blocks
-from ..engine.families import QWEN_IMAGE_21, family_of, kind_of, open_model_file, sealed_kind_of
+from ..engine.families import QWEN_IMAGE_21, family_of, family_with, kind_of, open_model_file, sealed_kind_of
 from ..engine.files.model_files import ModelFiles, find_files
 from ..engine.hub.pins import Identity, check_pin, parse_pin
 from ..engine.qwen_image21.config import read_config
@@ -83,11 +83,15 @@ def _open_other_model(files: ModelFiles, pin: str | None, choices: Choices, kind
         model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, identity.sha256)
     except ValueError:
         if kind:
-            raise ValueError(f"{files.name} is not a diffusion model, but {kind}") from None
+            raise ValueError(f"{files.name} is no diffusion model that ComfyUI opens, but {kind}") from None
         raise
+    cause, advice = "there are no kernels for this model", "For 8-bit attention, add a QuickDiT Attention node."
+    if family := family_with(model.model.diffusion_model.state_dict()):  # ComfyUI has renamed its layers
+        cause = f"the file has diffusers' names for the layers of {family.name}"
+        advice = "For QuickDiT's kernels, use the file that is published for ComfyUI."
     notice = (
-        f"QuickDiT has no kernels for the model in {files.name}, so it handed the file to ComfyUI's own loader. The "
-        "pin holds, but precision and attention have no effect. For 8-bit attention, add a QuickDiT Attention node."
+        f"QuickDiT handed {files.name} to ComfyUI's own loader, because {cause}. The pin holds, but precision and "
+        f"attention have no effect. {advice}"
     )
     warn(notice)
     model.set_attachments(SELECTION, notice)

@@ -60,9 +60,17 @@ def put_weights(model: nn.Module, weights: dict[str, Tensor]) -> None:
         module.weight = nn.Parameter(placed, requires_grad=False)
 
 
-def open_any_model(family: Family, files: ModelFiles, precision: str, attention: str, **comfyui_options: Any) -> Any:
+def open_any_model(
+    family: Family,
+    files: ModelFiles,
+    precision: str,
+    attention: str,
+    known_dtype: torch.dtype | None = None,
+    **comfyui_options: Any,
+) -> Any:
+    """known_dtype: that in which ComfyUI runs the model. It is sure only once the model is built."""
     choices, device = parse_choices(precision, attention), comfy.model_management.get_torch_device()
-    dtype = comfy.model_management.unet_manual_cast(None, device, [family.dtype, torch.float32])  # as ComfyUI does
+    dtype = known_dtype or comfy.model_management.unet_manual_cast(None, device, [family.dtype, torch.float32])
     with open_model_file(files) as checkpoint:
         shapes = readable_linears(checkpoint, family)
         own, ops = files_precision(checkpoint, shapes), operations_for(device)
@@ -72,11 +80,16 @@ def open_any_model(family: Family, files: ModelFiles, precision: str, attention:
         read = [layer for layer in shapes if layer in plan]
         for notice in selection.notices + format_notices(checkpoint, read, selection.precision):
             warn(notice)
-        kept = {checkpoint.own_precision(layer) for layer in shapes.keys() - plan.keys()}
+        kept = set(map(checkpoint.own_precision, unread := shapes.keys() - plan.keys()))
+        could_convert = any(checkpoint.options(layer) and not checkpoint.own_precision(layer) for layer in unread)
         tensors, metadata, ours = comfyui_tensors(checkpoint, plan)
     patcher = comfy.sd.load_diffusion_model_state_dict(tensors, metadata=metadata, **comfyui_options)
     if patcher is None:
         raise ValueError(f"ComfyUI does not recognize {files.name}. If it is a new {family.name} model, update ComfyUI")
+    real = known_dtype or patcher.model.get_dtype_inference()  # --fast, for one, makes it fp16 for more families
+    if real != dtype and checked_selection(choices, own, ops, device, real, uses) != selection:
+        del patcher, tensors, ours
+        return open_any_model(family, files, precision, attention, real, **comfyui_options)
     put_weights(patcher.model.diffusion_model, ours)
     if ours:
         patcher.model.state_dict_for_saving = _refuse_saving
@@ -93,6 +106,8 @@ def open_any_model(family: Family, files: ModelFiles, precision: str, attention:
         warn(
             f"QuickDiT leaves these layers of {files.name} to ComfyUI, because they are not {name} in a form that its "
             f"kernels take: {some(left)}"
+            + f". To convert the quantized ones while loading, choose the precision {name}."
+            * could_convert
         )
     if taken:
         calls.watch(patcher)

@@ -12,6 +12,7 @@ from functools import wraps
 from typing import Any
 
 import comfy.lora
+import comfy.sd
 import comfy.utils
 import torch
 from comfy.patcher_extension import CallbacksMP
@@ -27,11 +28,13 @@ from .messages import warn
 PREFIX = "diffusion_model."
 FAMILY = "quickdit_family"  # an attribute of a model whose module is ComfyUI's
 _NOT_LOADED, _BYPASS = "lora key not loaded: ", "bypass_lora"
+_PART_NOT_LOADED = re.compile(r"NOT LOADED: \('([^']+)'")
 OLDER_WIDTH = 3072
 # How an error about shapes gives away a weight of that model: by its width, or by its number of elements.
 OLDER_SIZES = {OLDER_WIDTH * other for other in (1, 64, 256, 3072, 6144, 12288)}
 _TEXT_ENCODER = ("lora_te", "text_encoder")
 _stock_key_map, _stock_load_lora = comfy.lora.model_lora_keys_unet, comfy.lora.load_lora
+_stock_load_bypass = comfy.sd.load_bypass_lora_for_models
 
 
 class _OurKeyMap(dict[str, Any]):
@@ -154,4 +157,22 @@ def _load_lora(
     return patches
 
 
+@wraps(_stock_load_bypass)
+def _load_bypass(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """ComfyUI finds the place of a LoRA for some rows of a layer, but then cannot bypass them."""
+    if not hasattr(getattr(model, "model", None), FAMILY):
+        return _stock_load_bypass(model, *args, **kwargs)
+    with complaints() as lines:
+        patched = _stock_load_bypass(model, *args, **kwargs)
+    for line in lines:
+        logging.warning(line)
+    if fused := sorted({match[1] for line in lines if (match := _PART_NOT_LOADED.match(line))}):
+        warn(
+            "A bypass LoRA cannot change a part of a layer, so its parts for these layers have no effect. Add it with "
+            f"Load LoRA instead: {some(fused)}"
+        )
+    return patched
+
+
 comfy.lora.model_lora_keys_unet, comfy.lora.load_lora = _key_map, _load_lora
+comfy.sd.load_bypass_lora_for_models = _load_bypass

@@ -38,7 +38,8 @@ def find_model(unet_name: str) -> Path:
         if wanted in (offered.replace("\\", "/"), name.replace("\\", "/")):  # the second as Load Checkpoint has it
             return Path(folder_paths.get_full_path_or_raise(folder, name))
     for offered, folder, name in _models():
-        if offered.replace("\\", "/").rpartition("/")[0] in (wanted, f"{wanted}/transformer") and wanted:
+        parent = offered.replace("\\", "/").rpartition("/")[0]
+        if parent in (wanted, f"{wanted}/transformer") and wanted and Path(name).parent.name:
             return Path(folder_paths.get_full_path_or_raise(folder, name)).parent
     raise FileNotFoundError(
         f"{wanted!r} is not in ComfyUI's {FOLDER} folders, nor in {CHECKPOINTS}. Put the file there, or pick another."

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from quickdit.tests.support import ltx_jobs
 from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.fake_hub import FakeHub
+from quickdit.tests.support.family_jobs import float_file
 from quickdit.tests.support.random_weights import quantized_by_kitchen
 from quickdit.tests.support.small_jobs import on_machine
 from quickdit.tests.support.workflows import node
@@ -51,7 +52,6 @@ def fresh_copy(comfyui, checkpoint, request):
 
 @pytest.fixture(scope="session")
 def ltx_files(comfyui):
-    path = comfyui.models / ltx_jobs.FLOAT
-    assert comfyui.run({"write": node("StandInWriteLtx", path=str(path))}).error is None
+    path = shutil.copy(comfyui.models / float_file(comfyui, "ltx-2.3"), comfyui.models / ltx_jobs.FLOAT)
     weights = {f"model.diffusion_model.{key}": x for key, x in quantized_by_kitchen(load_file(path)).items()}
     ltx_jobs.save_ltx(comfyui, ltx_jobs.INT8, weights)

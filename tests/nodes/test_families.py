@@ -1,12 +1,11 @@
 """A tiny model of each family through our loader, against ComfyUI's own."""
 
-from functools import cache, partial
+from functools import partial
 
 import pytest
 import torch
 
 from quickdit.engine.formats import PRECISIONS
-from quickdit.engine.qwen_image21.benchmark.stock import as_kitchens
 from quickdit.kernels.operations import operations_for
 from quickdit.tests.support.comfyui import ComfyUI
 from quickdit.tests.support.devices import DEVICE, needs_gpu
@@ -19,8 +18,10 @@ from quickdit.tests.support.family_jobs import (
     float_file,
     int8_file,
     lora_file,
+    on_stock,
     quantized,
     quantized_layers,
+    rounded,
     save_model,
     weights_of,
     with_lora,
@@ -40,12 +41,6 @@ def families(names, quick=()):
     return pytest.mark.parametrize("family", rows)
 
 
-@cache
-def on_stock(comfyui, family, name, lora=None):
-    job = family_graph(family, name, stock=True)
-    return comfyui.run(with_lora(job, lora) if lora else job).latent()
-
-
 def error_ratio(comfyui, family, result, peer=None, lora=None):
     """Our error over that of stock with the file `peer`. Both are taken from stock with the float file."""
     expected = on_stock(comfyui, family, float_file(comfyui, family), lora)
@@ -61,7 +56,7 @@ def all_calls(comfyui, family, precision="int8"):
 
 
 def skip_unless_it_runs(precision):
-    if PRECISIONS[precision].runs_as(operations_for(DEVICE).tuning, False, "")[0].NAME != precision:
+    if precision != PRECISIONS[precision].runs_as(operations_for(DEVICE).tuning, False, "")[0].NAME:
         pytest.skip("this GPU runs it as another precision")
 
 
@@ -103,9 +98,8 @@ def test_an_int8_file_takes_a_lora_and_offloading(comfyui, family):
 def decoded_file(comfyui, family, precision):
     """comfy-kitchen's weights in stock's nearest format, as floats."""
     weights = weights_of(comfyui, family)
-    for key in (f"{layer}.weight" for layer in block_linears(family, weights)):
-        weights[key] = as_kitchens(weights[key].float(), PRECISIONS[precision]).dequantize().contiguous()
-    return save_model(comfyui, family, f"decoded-{family}-{precision}.safetensors", weights)
+    tensors = rounded(weights, block_linears(family, weights), precision)
+    return save_model(comfyui, family, f"decoded-{family}-{precision}.safetensors", tensors)
 
 
 @pytest.mark.parametrize("precision", ["mxfp8", *FOUR_BIT])

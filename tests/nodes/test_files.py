@@ -151,7 +151,9 @@ def test_the_hub_loader_takes_a_catalog_entry_that_is_already_there(
     comfyui_hub.reset()
     (former_folder := comfyui.base / "models" / "unet").mkdir(exist_ok=True)
     shutil.copy(checkpoint, former_folder / f"{name}.safetensors")
-    assert torch.equal(comfyui.run(from_hub(name, "", "", "")).latent(), comfyui.run(graph()).latent())
+    result = comfyui.run(from_hub(name, "", "", ""))
+    (former_folder / f"{name}.safetensors").unlink()  # other tests need it to be absent
+    assert torch.equal(result.latent(), comfyui.run(graph()).latent())
     assert not comfyui_hub.requests
 
 

@@ -31,7 +31,6 @@ def _holding(*keys, metadata=None):
 def bad_files(whole):
     """`whole` is a good file's content."""
     lfs = b"version https://git-lfs.github.com/spec/v1\r\noid sha256:" + b"0" * 64
-    older = ("txt_norm.weight", "img_in.weight", "transformer_blocks.0.attn.add_q_proj.weight")
     return [
         (b"", "is empty"),
         (whole[:-1], f"is cut short: {len(whole) - 1:,} of {len(whole):,} bytes"),
@@ -49,13 +48,20 @@ def bad_files(whole):
         (with_header({"a": {"dtype": "F32", "shape": [2**40], "data_offsets": [0, 2**42]}}), "is cut short"),
         (with_header({"a": []}), "has a damaged header"),
         (struct.pack("<Q", 2**31) + b"{}", "and the limit is 16,777,216"),
+        (_holding("transformer_blocks.0.attn.to_q.qweight"), "QuantFunc or Nunchaku"),
+        (_holding("a", metadata={"quantfunc_version": "1"}), "but a QuantFunc model"),
+    ]
+
+
+def other_parts():
+    """Sound files that hold no diffusion model. Only ComfyUI can be sure of that, so they are hashed first."""
+    return [
         (_holding("decoder.conv_in.weight", "encoder.conv_in.weight"), "but a VAE"),
         (_holding("diffusion_model.img_in.lora_A.weight"), "but a LoRA"),
         (_holding("lycoris_img_in.lokr_w1"), "but a LoRA"),
+        (_holding("diffusion_model.head.modulation", "diffusion_model.blocks.0.self_attn.q.diff"), "but a LoRA"),
         (_holding("model.embed_tokens.weight"), "but a text encoder"),
-        (_holding(*older), "but the older Qwen-Image"),
-        (_holding("model.diffusion_model.patchify_proj.weight"), "but an LTX video model"),
-        (_holding("transformer_blocks.0.attn.to_q.qweight"), "QuantFunc or Nunchaku"),
-        (_holding("a", metadata={"quantfunc_version": "1"}), "but a QuantFunc model"),
-        (_holding("a"), "not a Qwen-Image-2.1 diffusion model: it has no"),
+        (_holding("shared.weight", "encoder.final_layer_norm.weight"), "but a text encoder"),
+        (_holding("condition_embedder.time_proj.weight"), "but a model with diffusers' names"),
+        (_holding("a"), "Check that it is a diffusion model"),
     ]

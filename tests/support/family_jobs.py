@@ -3,6 +3,7 @@
 import itertools
 import json
 import re
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -183,6 +184,12 @@ def quantized(weights, layers, precision="int8"):
     return tensors
 
 
+def rounded(weights, layers, precision):
+    """The floats that `quantized` stands for."""
+    keys = [f"{layer}.weight" for layer in layers]
+    return weights | {k: as_kitchens(weights[k].float(), PRECISIONS[precision]).dequantize().contiguous() for k in keys}
+
+
 def int8_file(comfyui, family):
     """INT8 ConvRot, with float modulation and ends, as in the official files."""
     if not (comfyui.models / (name := f"tiny-{family}-int8.safetensors")).exists():
@@ -232,6 +239,12 @@ def lora_file(comfyui, family):
 
 def with_lora(graph, name, loader="LoraLoaderModelOnly"):
     return through(graph, loader, lora_name=name, strength_model=1.0)
+
+
+@cache
+def on_stock(comfyui, family, name, lora=None):
+    job = family_graph(family, name, stock=True)
+    return comfyui.run(with_lora(job, lora) if lora else job).latent()
 
 
 def quantized_layers(comfyui, graph):

@@ -97,9 +97,12 @@ def StandInQuantizedLayers(model, run):
     return ""
 
 
-@node("STRING", dtypes="STRING")
-def StandInCardDtypes(dtypes):
-    """ComfyUI picks each model's dtype as on a card that has these. With none, it is as it was started."""
+@node("STRING", dtypes="STRING", faulty="STRING")
+def StandInCardDtypes(dtypes, faulty):
+    """ComfyUI picks each model's dtype as on a card that has these. With none, it is as it was started.
+
+    faulty: the dtype in which every self-check fails.
+    """
     _card.close()
     management = comfy.model_management
     if dtypes:
@@ -107,4 +110,8 @@ def StandInCardDtypes(dtypes):
         _card.enter_context(patch.object(management, "extended_fp16_support", lambda: True))
         _card.enter_context(patch.object(management, "should_use_fp16", lambda *_, **__: "fp16" in dtypes))
         _card.enter_context(patch.object(management, "should_use_bf16", lambda *_, **__: "bf16" in dtypes))
+    if faulty:
+        faults = {getattr(torch, faulty): f"a kernel is wrong in {faulty}"}
+        selection = our_module("engine.selection")
+        _card.enter_context(patch.object(selection, "fault_of", lambda _ops, _device, check: faults.get(check.dtype)))
     return ""

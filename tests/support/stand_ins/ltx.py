@@ -1,7 +1,6 @@
-"""A tiny audio-and-video LTX model, built by ComfyUI's own class, and inputs for it."""
+"""Inputs for the tiny LTX model, and what happens to a model while it samples."""
 
 import gc
-import json
 import logging
 import weakref
 from contextlib import ExitStack
@@ -12,45 +11,14 @@ from unittest.mock import patch
 import comfy.memory_management
 import comfy.model_management
 import torch
-from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
 from comfy_api.torch_helpers import set_torch_compile_wrapper
 from comfy_extras.nodes_lt import LTXVAddGuide
 from comfy_extras.nodes_torch_compile import skip_torch_compile_dict
-from safetensors.torch import save_file
 
 from .plugin import our_module
 from .registry import node
-
-CONFIG = {
-    "num_layers": 2,
-    "num_attention_heads": 2,
-    "attention_head_dim": 128,
-    "cross_attention_dim": 256,
-    "audio_num_attention_heads": 4,
-    "audio_attention_head_dim": 64,
-    "audio_cross_attention_dim": 256,
-    "caption_channels": 32,
-    "connector_num_attention_heads": 2,
-    "connector_attention_head_dim": 16,
-    "apply_gated_attention": True,
-    "cross_attention_adaln": True,
-    "rope_type": "split",
-    "use_middle_indices_grid": True,
-}
-
-
-@node("STRING", path="STRING")
-def StandInWriteLtx(path):
-    generator, weights = torch.Generator().manual_seed(3), {}
-    layers = SimpleNamespace(Linear=torch.nn.Linear, RMSNorm=torch.nn.RMSNorm, LayerNorm=torch.nn.LayerNorm)
-    for key, tensor in LTXAVModel(**CONFIG, operations=layers).named_parameters():
-        spread = torch.randn(tensor.shape, generator=generator)
-        is_matrix = key.endswith(".weight") and tensor.ndim == 2
-        weights[key] = spread * tensor.shape[1] ** -0.5 if is_matrix else 0.3 * spread + key.endswith("_norm.weight")
-    save_file({key: x.bfloat16() for key, x in weights.items()}, path, {"config": json.dumps({"transformer": CONFIG})})
-    return ""
 
 
 @node("LATENT", frames="INT", side="INT")
