@@ -6,7 +6,7 @@ from torch import Tensor
 from ..common import triton_launcher
 from ..common.triton_primitives import magnitude_bits
 from ..gpu import Tuning
-from ..quantize.rows import LARGEST_CHUNK, load_row, row_options
+from ..quantize.rows import LARGEST_CHUNK, in_row, load_row, row_options
 from . import exponents as e8m0
 from .exponents import powers_of, swizzled_shape
 from .twin import FP8
@@ -43,17 +43,17 @@ def quantize_fp8_kernel(
     x_stride: tl.tensor,
     eps: tl.tensor,
     CHUNK: tl.constexpr,
-    CHUNKS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
     row, peaks = tl.program_id(0).to(tl.int64), tl.zeros((CHUNK,), tl.int32)
-    chunks = load_row(x_ptr + row * x_stride, modulation_ptr, eps, CHUNK, CHUNKS)
-    for i in tl.static_range(CHUNKS):
+    chunks = load_row(x_ptr + row * x_stride, modulation_ptr, eps, CHUNK, WIDTH)
+    for i in tl.static_range(len(chunks)):
         peaks = tl.maximum(peaks, magnitude_bits(chunks[i].to(tl.float32)))
     exponent = _exponent_of(tl.max(peaks))
     tl.store(scale_ptr + row, _power_of(exponent))
-    for i in tl.static_range(CHUNKS):
+    for i in tl.static_range(len(chunks)):
         codes = (chunks[i].to(tl.float32) * _power_of(254 - exponent)).to(tl.float8e4nv)
-        tl.store(codes_ptr + (row * CHUNKS + i) * CHUNK + tl.arange(0, CHUNK), codes)
+        tl.store(codes_ptr + row * WIDTH + i * CHUNK + tl.arange(0, CHUNK), codes, in_row(i * CHUNK, CHUNK, WIDTH))
 
 
 @triton.jit(do_not_specialize=["rows"])

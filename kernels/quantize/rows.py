@@ -12,28 +12,36 @@ LARGEST_CHUNK = 4096
 
 
 @triton.jit
+def in_row(first: tl.constexpr, CHUNK: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Of a chunk's columns. Only the last chunk's mask is not a constant."""
+    return tl.full((CHUNK,), True, tl.int1) if first + CHUNK <= WIDTH else tl.arange(0, CHUNK) < WIDTH - first
+
+
+@triton.jit
 def load_row(
-    row_ptr: tl.tensor, modulation_ptr: tl.tensor, eps: tl.tensor, CHUNK: tl.constexpr, CHUNKS: tl.constexpr
+    row_ptr: tl.tensor, modulation_ptr: tl.tensor, eps: tl.tensor, CHUNK: tl.constexpr, WIDTH: tl.constexpr
 ) -> tuple:
-    """With a modulation, as LayerNorm(row) * (1 + modulation)."""
+    """With a modulation, as LayerNorm(row) * (1 + modulation). Columns past the row's end are 0."""
+    CHUNKS: tl.constexpr = (WIDTH + CHUNK - 1) // CHUNK
     columns = tl.arange(0, CHUNK)
     chunks = ()  # type: tuple
     for i in tl.static_range(CHUNKS):
-        chunks += (tl.load(row_ptr + i * CHUNK + columns),)
+        chunks += (tl.load(row_ptr + i * CHUNK + columns, in_row(i * CHUNK, CHUNK, WIDTH), 0.0),)
 
     if modulation_ptr is not None:
         total, squares = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
         for i in tl.static_range(CHUNKS):
             total += chunks[i].to(tl.float32)
-        mean = tl.sum(total) / (CHUNK * CHUNKS)
+        mean = tl.sum(total) / WIDTH
+        centred = ()  # type: tuple
         for i in tl.static_range(CHUNKS):
-            centred = chunks[i].to(tl.float32) - mean
-            squares += centred * centred
-        inverse_deviation = tl.rsqrt(tl.sum(squares) / (CHUNK * CHUNKS) + eps)
+            centred += (tl.where(in_row(i * CHUNK, CHUNK, WIDTH), chunks[i].to(tl.float32) - mean, 0.0),)
+            squares += centred[i] * centred[i]
+        inverse_deviation = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
         modulated = ()  # type: tuple
         for i in tl.static_range(CHUNKS):
-            modulation = tl.load(modulation_ptr + i * CHUNK + columns).to(tl.float32)
-            modulated += ((chunks[i].to(tl.float32) - mean) * inverse_deviation * (1 + modulation),)
+            modulation = tl.load(modulation_ptr + i * CHUNK + columns, in_row(i * CHUNK, CHUNK, WIDTH), 0.0)
+            modulated += (centred[i] * inverse_deviation * (1 + modulation.to(tl.float32)),)
         chunks = modulated
     return chunks
 
@@ -43,6 +51,7 @@ def row_options(x: Tensor) -> dict[str, int]:
     width = x.shape[1]
     if width % GROUP or x.stride(1) != 1:
         raise ValueError(f"x needs dense rows of a multiple of {GROUP}: got {tuple(x.shape)}, strides {x.stride()}")
-    chunk = math.gcd(width, LARGEST_CHUNK)
-    warps = min(4 if width <= 3 * LARGEST_CHUNK else 8, chunk // GROUP)  # the row must fit their registers
-    return {"x_stride": x.stride(0), "CHUNK": chunk, "CHUNKS": width // chunk, "num_warps": warps}
+    # The row must fit their registers. A chunk gives each warp at least a group, so it may pass the row's end.
+    warps = min(4 if width <= 3 * LARGEST_CHUNK else 8, triton.next_power_of_2(width // GROUP))
+    chunk = max(math.gcd(width, LARGEST_CHUNK), warps * GROUP)
+    return {"x_stride": x.stride(0), "CHUNK": chunk, "WIDTH": width, "num_warps": warps}

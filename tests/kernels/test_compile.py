@@ -80,5 +80,16 @@ def test_the_self_check_compiles_the_very_variants_that_a_model_runs(compiled):
     assert compiled[1]["unchecked"] == []
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("generation", [86, 89, 120])
+def test_no_kernel_spills_at_any_familys_widths(generation, elsewhere):
+    command = [sys.executable, "-m", "quickdit.tests.support.compile_families", str(generation)]
+    report = json.loads(subprocess.check_output(command, **elsewhere))
+    others = {"rotate_quantize", "expand_int4", "key_statistics", "quantize_keys"}
+    others |= {86: set(), 89: {"quantize_fp8"}, 120: {"quantize_mxfp8"}}[generation]
+    assert {name.removesuffix("_kernel") for name, _, _ in report} == others | KERNELS[generation].keys()
+    assert [kernel for kernel in report if kernel[-1]] == []
+
+
 def test_another_length_compiles_nothing(compiled):
     assert compiled[1]["compiled_for_other_lengths"] == []

@@ -160,24 +160,31 @@ def parameter_sizes(ptx, name):
     return [int(bits) // 8 * int(count or 1) for bits, count in found]
 
 
-def describe(kernel):
-    ptx = kernel.asm["ptx"]
+def _read_by(tool, option, kernel):
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
         cubin.write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        code = (
-            subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
-            if "wgmma" in ptx
-            else ""
-        )
+        return subprocess.check_output([tool.path, option, cubin], text=True)
+
+
+def spilled_bytes(kernel):
+    return max(map(int, re.findall(r"STACK:(\d+)", _read_by(triton.knobs.nvidia.cuobjdump, "-res-usage", kernel))))
+
+
+def name_of(kernel):
+    return "warp_fp8_gemm" if kernel.name == "warp_gemm_kernel" and "e4m3" in kernel.asm["ptx"] else kernel.name
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    code = _read_by(triton.knobs.nvidia.nvdisasm, "-c", kernel) if "wgmma" in ptx else ""
     pattern = r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync|cp\.async)[\w.:]*"
     # Before its loops, attention rotates its queries, once, in bf16.
     loop = ptx[ptx.index('"nounroll"') :] if kernel.name == "attention_kernel" else ptx
     return {
-        "name": "warp_fp8_gemm" if kernel.name == "warp_gemm_kernel" and "e4m3" in ptx else kernel.name,
+        "name": name_of(kernel),
         "shared": kernel.metadata.shared,
-        "stack": max(map(int, re.findall(r"STACK:(\d+)", usage))),
+        "stack": spilled_bytes(kernel),
         "instructions": sorted(set(re.findall(pattern, loop))),
         "waits_a_product": code.count("WARPGROUP.DEPBAR") / max(1, code.count("GMMA")),
     }
