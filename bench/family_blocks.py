@@ -14,7 +14,7 @@ import comfy_kitchen as ck
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from ..engine import single_layers
 from ..engine.doctor.clock import race_ms, repeat
@@ -95,7 +95,10 @@ def _block_inputs(size: FullSize, model: nn.Module) -> dict[str, Call]:
 
 
 def _with_new_streams(call: Call) -> Call:
-    (args, kwargs), clone = call, partial(tree_map_only, Tensor, Tensor.clone)
+    def clone(x: Any) -> Any:
+        return x.clone() if isinstance(x, Tensor) else tuple(map(clone, x))
+
+    args, kwargs = call
     return (*clone(args[:1]), *args[1:]), {key: clone(x) if key in STREAMS else x for key, x in kwargs.items()}
 
 

@@ -36,20 +36,22 @@ def use_of(n: int, k: int, has_bias: bool) -> Use:
 
 
 @cache
-def _require_kernels(precision: Precision, ops: Operations, device: torch.device, dtype: torch.dtype, use: Use) -> None:
-    for check in precision.checks(ops.tuning, dtype, [use]):
+def _require_kernels(
+    precision: Precision, ops: Operations, device: torch.device, dtype: torch.dtype, n: int, k: int, has_bias: bool
+) -> None:
+    for check in precision.checks(ops.tuning, dtype, [use_of(n, k, has_bias)]):
         require(ops, device, check)
 
 
 @uncompiled
 def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
     """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
-    out = x.new_empty(*x.shape[:-1], n := len(next(iter(weight))))
+    (*rows, k), n, device = x.shape, next(iter(weight)).shape[0], x.device
+    out = x.new_empty(*rows, n)
     if x.numel():
-        ops, use = operations_for(x.device), use_of(n, x.shape[-1], bias is not None)
-        _require_kernels(type(weight), ops, x.device, x.dtype, use)
-        with running_on(x.device):
-            weight.multiply(ops, x.reshape(-1, x.shape[-1]).contiguous(), out.view(-1, n), bias)
+        _require_kernels(type(weight), ops := operations_for(device), device, x.dtype, n, k, bias is not None)
+        with running_on(device):
+            weight.multiply(ops, x.contiguous().view(-1, k), out.view(-1, n), bias)
     return out
 
 

@@ -6,7 +6,7 @@ Tiles come from this table and never from timing at run time, so the same inputs
 import os
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -46,6 +46,7 @@ TUNINGS = {
 CPU = replace(TUNINGS[90], int4=True, nvfp4=True)  # the twins compute every precision as it is named
 
 
+@cache
 def tuning_for(generation: int) -> Tuning:
     """A generation without a table takes the last before it in its family, as sm_121 takes sm_120's. Without one, it
     takes a table that asks nothing special of it."""
@@ -57,6 +58,11 @@ def generation_of(device: torch.device) -> int:
     """The generation whose kernels run. Triton's variable makes a newer GPU run an older one's, ours too."""
     if override := os.environ.get("TRITON_OVERRIDE_ARCH"):
         return int(override.removeprefix("sm"))
+    return _capability(device)
+
+
+@cache
+def _capability(device: torch.device) -> int:
     major, minor = torch.cuda.get_device_capability(device)
     return 10 * major + minor
 
@@ -97,10 +103,16 @@ def has_lost_context(device: torch.device) -> bool:
     return False
 
 
-@contextmanager
-def running_on(device: torch.device) -> Iterator[None]:
+def running_on(device: torch.device) -> AbstractContextManager[None]:
     """A kernel launches on the current device, whichever device its tensors are on. A caller's autocast would
     round the sums that torch operations keep in fp32."""
+    is_current = (kind := device.type) != "cuda" or device.index == torch.cuda.current_device()
+    is_ready = is_current and not torch.is_grad_enabled() and not torch.is_autocast_enabled(kind)
+    return nullcontext() if is_ready else _switched_to(device)  # which takes as long as a launch
+
+
+@contextmanager
+def _switched_to(device: torch.device) -> Iterator[None]:
     current = torch.cuda.device(device) if device.type == "cuda" else nullcontext()
     with current, torch.no_grad(), torch.autocast(device.type, enabled=False):
         yield

@@ -42,7 +42,7 @@ class Int8Linear(Linear):
     file_order: bool = False  # or with each group transposed, as the activations' quantizer prefers
 
     def apply(self, ops: Operations, rows: Rows, out: Tensor, vector: Vector = None) -> None:
-        ops.int8_gemm(*ops.rotate_quantize(*rows, self.file_order), *self, out, self.epilogue, vector)
+        ops.int8_gemm(*ops.rotate_quantize(*rows, self.file_order), self.codes, self.scale, out, self.epilogue, vector)
 
 
 @dataclass(frozen=True)

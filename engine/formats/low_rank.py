@@ -120,6 +120,8 @@ class LowRankWeight(Weight):
         return replace(listed[0], codes=torch.cat(codes), scale=torch.cat(scale), finer_scales=torch.cat(finer_scales))
 
     def in_order_of(self: Same, epilogue: Epilogue) -> Same:
+        if epilogue is not Epilogue.SWIGLU:
+            return self
         codes, scale, finer_scales = (
             in_epilogue_order(x, epilogue) for x in (self.codes, self.scale, self.finer_scales)
         )

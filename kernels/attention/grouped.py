@@ -114,7 +114,8 @@ def _attend(ops: Operations, tensors: list[Tensor], key_mask: Tensor | None, sca
     for row in range(0, batch, rows_at_once):
         rows = slice(row, row + rows_at_once)
         for head in range(0, heads, group):
-            q, k, v, out = (x[:, rows, head : head + group] for x in tensors)
+            is_whole = group >= batch * heads
+            q, k, v, out = tensors if is_whole else (x[:, rows, head : head + group] for x in tensors)
             keys = ops.quantize_keys(k, v, None, None if key_mask is None else key_mask[rows])
             ops.attend(q, None, keys, out, None, scale)
             del keys  # before the next group's is allocated

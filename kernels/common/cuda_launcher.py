@@ -4,7 +4,7 @@ A bad pointer would end CUDA's context, and with it every later job of the proce
 """
 
 import ctypes
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,6 +29,7 @@ class Kernel(NamedTuple):
             load(self, device).launch([blocks], [_as_ctype(argument, device) for argument in arguments])
 
 
+@cache
 def kernel(source: Path, name: str, threads: int, shared_bytes: int, **definitions: object) -> Kernel:
     """The source gets `THREADS` and each definition as a macro. A dtype is named as in `floats.cuh`."""
     return Kernel(source, name, threads, shared_bytes, (("THREADS", threads), *definitions.items()))
@@ -55,22 +56,24 @@ def address_of(x: Tensor | None, device: torch.device) -> int | None:
 
 
 def _as_ctype(argument: Any, device: torch.device) -> Any:
-    if argument is None or isinstance(argument, Tensor):
-        return ctypes.c_void_p(address_of(argument, device))
-    if isinstance(argument, int):
+    if (kind := type(argument)) is int:
         if argument >= 2**31:
             raise ValueError(f"a size of {argument:,} is past the kernels' limit of 2^31")
         return ctypes.c_int(argument)
-    return ctypes.c_float(argument) if isinstance(argument, float) else argument
+    if kind is Tensor or argument is None or isinstance(argument, Tensor):  # the last is slow
+        return ctypes.c_void_p(address_of(argument, device))
+    return ctypes.c_float(argument) if kind is float else argument
 
 
 def is_aligned(x: Tensor) -> bool:
     """Whether each row is dense, and starts at a multiple of 16 bytes."""
-    *steps, last = x.stride()
-    bits = x.data_ptr()
-    for step, size in zip(steps, x.shape, strict=False):
-        bits |= step * x.itemsize * (size > 1)
-    return last == 1 and not bits % ALIGNMENT
+    return not x.data_ptr() % ALIGNMENT and _has_aligned_rows(x.shape, x.stride(), x.itemsize)
+
+
+@lru_cache(1024)
+def _has_aligned_rows(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
+    steps = (step * itemsize for step, size in zip(strides[:-1], shape, strict=False) if size > 1)
+    return strides[-1] == 1 and not any(step % ALIGNMENT for step in steps)
 
 
 def aligned(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:

@@ -1,6 +1,7 @@
 """NVIDIA's driver, through ctypes. cuda-python would have to match both the driver and torch's CUDA."""
 
 import ctypes
+import struct
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -38,8 +39,9 @@ def require_context(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def addresses_of(arguments: Sequence[Any]) -> ctypes.Array:
-    return (ctypes.c_void_p * len(arguments))(*map(ctypes.addressof, arguments))
+def addresses_of(arguments: Sequence[Any]) -> bytes:
+    """As a C array, which ctypes' own arrays take four times as long to make."""
+    return struct.pack(f"{len(arguments)}P", *map(ctypes.addressof, arguments))
 
 
 class Function:
@@ -56,5 +58,5 @@ class Function:
     def launch(self, grid: Sequence[int], arguments: Sequence[Any]) -> None:
         """On torch's current stream. `arguments` are ctypes values."""
         require_context(self._device)
-        stream = ctypes.c_void_p(torch.cuda.current_stream(self._device).cuda_stream)
+        stream = ctypes.c_void_p(torch._C._cuda_getCurrentRawStream(self._device.index))  # as Triton asks for it
         call("cuLaunchKernel", self._handle, *(*grid, 1, 1)[:3], *self._sizes, stream, addresses_of(arguments), None)

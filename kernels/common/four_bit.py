@@ -38,9 +38,10 @@ class FourBitRows(Tensors):
     @classmethod
     def empty(cls, m: int, k: int, is_nvfp4: bool, has_branch: bool, device: torch.device) -> "FourBitRows":
         codes = torch.empty(m, RANK + k // 2, dtype=torch.uint8, device=device)
-        factors = codes.new_empty(2 if is_nvfp4 else 1 + k // GROUP, m + -m % TILE_ROWS, dtype=torch.float32)
+        shape = 2 if is_nvfp4 else 1 + k // GROUP, m + -m % TILE_ROWS
+        factors = codes.new_empty(shape, dtype=torch.float32).narrow(1, 0, m)
         blocks = codes.new_empty(math.prod(swizzled_shape(m, k, BLOCK))) if is_nvfp4 else None
-        return cls(codes, factors[:, :m], blocks, has_branch)
+        return cls(codes, factors, blocks, has_branch)
 
     def scales(self) -> Tensor:
         """fp32 [M, groups]."""

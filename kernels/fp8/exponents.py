@@ -26,8 +26,9 @@ def swizzled_shape(rows: int, columns: int, block: int = BLOCK) -> tuple[int, in
 
 def swizzle(scales: Tensor) -> Tensor:
     """Bytes [N, blocks] -> flat, in zero-padded tiles of 128 x 4."""
-    padded = F.pad(scales, (0, -scales.shape[1] % 4, 0, -len(scales) % 128))
-    return padded.view(len(padded) // 128, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
+    padding = 0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128
+    padded = F.pad(scales, padding) if any(padding) else scales
+    return padded.reshape(padded.shape[0] // 128, 4, 32, padded.shape[1] // 4, 4).permute(0, 3, 2, 1, 4).flatten()
 
 
 def unswizzle(swizzled: Tensor, rows: slice, blocks: int) -> Tensor:

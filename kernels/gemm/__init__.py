@@ -36,7 +36,7 @@ def in_file_order(y: Tensor, epilogue: Epilogue) -> Tensor:
 
 def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: int) -> tuple[int, int, int]:
     """M, N and K, which must be a multiple of `depth`."""
-    (m, k), n = a.shape, len(b)
+    (m, k), n = a.shape, b.shape[0]
     if b.shape[1] != k or k % depth or out.shape != (m, n // 2 if epilogue is Epilogue.SWIGLU else n):
         raise ValueError(f"cannot multiply {tuple(a.shape)} by {tuple(b.shape)} transposed into {tuple(out.shape)}")
     if not (a.is_contiguous() and b.is_contiguous() and out.stride(1) == 1):
@@ -46,7 +46,7 @@ def checked_sizes(a: Tensor, b: Tensor, out: Tensor, epilogue: Epilogue, depth: 
 
 def checked_scale(scale: Tensor, operand: Tensor) -> Tensor:
     """As the CUDA kernels read it."""
-    if scale.dtype != torch.float32 or scale.device != operand.device or len(scale) < len(operand):
+    if scale.dtype != torch.float32 or scale.device != operand.device or scale.shape[0] < operand.shape[0]:
         raise ValueError(f"the scales must be float32 on {operand.device}, one for each row")
     return aligned(scale)
 
@@ -55,6 +55,6 @@ def checked_vector(vector: Vector, out: Tensor, epilogue: Epilogue) -> Tensor | 
     """As the CUDA kernels read it, in out's type."""
     if epilogue not in (Epilogue.ADD_GATED, Epilogue.BIASED):
         return None
-    if vector is None or vector.device != out.device or len(vector) < out.shape[1]:
+    if vector is None or vector.device != out.device or vector.shape[0] < out.shape[1]:
         raise ValueError(f"{epilogue.name} needs a vector of {out.shape[1]} on {out.device}")
     return aligned(vector, out.dtype)

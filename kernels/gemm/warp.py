@@ -20,12 +20,12 @@ COLUMNS, DEPTH, STAGES, THREADS = 256, 64, 4, 256
 def output_arguments(out: Tensor, n: int, tile_rows: int, epilogue: Epilogue, vector: Vector) -> tuple[int, tuple]:
     """For `warp_output.cuh`, after the number of blocks to launch."""
     require_aligned("out", out)
-    if len(out) > 1 and out.stride(0) % 8:
+    if (m := out.shape[0]) > 1 and out.stride(0) % 8:
         raise ValueError(f"the rows of out must be a multiple of 8 values apart, not {out.stride(0)}")
     if n % (multiple := 2 * SWIGLU_GROUP if epilogue is Epilogue.SWIGLU else 8):
         raise ValueError(f"b needs a multiple of {multiple} rows, not {n}")
-    rows, columns = -(-len(out) // tile_rows), -(-n // COLUMNS)
-    arguments = checked_vector(vector, out, epilogue), out, c_longlong(out.stride(0) // 8), len(out), n, rows, columns
+    rows, columns = -(-m // tile_rows), -(-n // COLUMNS)
+    arguments = checked_vector(vector, out, epilogue), out, c_longlong(out.stride(0) // 8), m, n, rows, columns
     return min(rows * columns, multiprocessors(out.device)), arguments
 
 

@@ -1,6 +1,7 @@
 """Launches `rotate.cu`."""
 
 from ctypes import c_longlong
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,6 +15,7 @@ SOURCE = Path(__file__).with_suffix(".cu")
 GROUPS_A_WARP, MOST_WARPS = 4, 16  # H100, a 1024² step: 3.2 ms, and 3.4 with 2 or 8 groups
 
 
+@cache
 def row_kernel(
     source: Path, name: str, dtype: torch.dtype, width: int, modulated: bool, **more: object
 ) -> cuda_launcher.Kernel:
@@ -40,7 +42,8 @@ def row_arguments(x: Tensor, modulation: Tensor | None, eps: float) -> tuple:
 def rotate_quantize(
     x: Tensor, modulation: Tensor | None, eps: float, file_order: bool = False
 ) -> tuple[Tensor, Tensor]:
-    codes, scale = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-    kernel = rotation_kernel(x.dtype, x.shape[1], modulation is not None, file_order)
-    kernel.launch(x.device, len(x), *row_arguments(x, modulation, eps), codes, scale)
+    m, k = x.shape
+    codes, scale = x.new_empty(m, k, dtype=torch.int8), x.new_empty(m, dtype=torch.float32)
+    kernel = rotation_kernel(x.dtype, k, modulation is not None, file_order)
+    kernel.launch(x.device, m, *row_arguments(x, modulation, eps), codes, scale)
     return codes, scale

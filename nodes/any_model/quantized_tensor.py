@@ -73,16 +73,27 @@ def as_comfyui_tensor(weight: Weight, shape: tuple[int, ...]) -> Tensor:
     return QuantizedTensor(buffer, NAME, params)
 
 
+def _views_of(weight: Any) -> Weight:
+    """Kept on the tensor, so that they go when ComfyUI moves it. Making them takes longer than a product's launches."""
+    views: Any
+    buffer, placeholder, views = getattr(weight, "_quickdit_views", (None, None, None))
+    if buffer is not weight._qdata or placeholder is not weight._params.placeholder:
+        views = unpacked(weight._params.placeholder, weight._qdata)
+        weight._quickdit_views = weight._qdata, weight._params.placeholder, views
+    return views
+
+
 def from_comfyui_tensor(weight: Any) -> Weight | None:
     """None for a weight that our kernels cannot take."""
     if not isinstance(weight, QuantizedTensor):
         return None
     params = weight._params
     if weight._layout_cls == NAME:
-        return unpacked(params.placeholder, weight._qdata)
+        return _views_of(weight)
     if weight._layout_cls != DEFAULT.KITCHEN_LAYOUT[0]:
         return None
     rearranged = getattr(params, "transposed", False) or getattr(params, "tiled", False)
     if rearranged or not params.convrot or params.convrot_groupsize != GROUP:
         return None
-    return DEFAULT(weight._qdata, params.scale.float().flatten().expand(len(weight)).contiguous())
+    scale, rows = params.scale.float().flatten(), params.orig_shape[0]
+    return DEFAULT(weight._qdata, scale if scale.shape == (rows,) else scale.expand(rows).contiguous())
