@@ -15,6 +15,7 @@ from ..engine.doctor.tables import Row, markdown
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS
 from ..engine.qwen_image21.config import Config
 from ..kernels.gpu import resolve_device
+from ..tests.support.gguf_files import write_random_qwen
 from ..tests.support.random_weights import quantized_by_kitchen, random_weights, write
 from . import attention, bypass_lora, precisions, qwen
 from .backends import require_both_sides_kernels
@@ -29,11 +30,11 @@ from .soak import soak
 
 ON_GPU = (
     *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "bypass", "ceilings"),
-    *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak", "families", "clip"),
+    *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak", "families", "clip", "gguf"),
 )
 ON_CPU = ("accuracy", "pictures", "pins", "cpu")
 RACE_STOCK = ("speed", "errors", "precisions", "bypass")
-READ_INT8_FILE = ("four-bits", "small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
+READ_INT8_FILE = ("four-bits", "gguf", "small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
 Tables = Iterator[tuple[str, list[Row]]]
 
 
@@ -110,6 +111,8 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield from precisions.on_other_cards(paths[0])
     if "four-bits" in parts:
         yield "4 bits: memory and load", [in_fresh_process("four_bit_load", n, paths[1]) for n in (86, 120)]
+    if "gguf" in parts:
+        yield "GGUF", in_fresh_process("gguf_load", write_random_qwen(scratch / "Q4_K.gguf", config), paths[1])
     if "small-cards" in parts:
         yield from in_fresh_process("small_cards", *paths).items()
     if "soak" in parts:
@@ -127,7 +130,7 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parts = ON_GPU + ON_CPU
-    parser.add_argument("--scratch", type=Path, help="a folder with room for 29 GB of checkpoints")
+    parser.add_argument("--scratch", type=Path, help="a folder with room for 33 GB of checkpoints")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help=f"{', '.join(ON_CPU)} need no GPU")
     parser.add_argument("--json", type=Path, help="also save the results here, beside any other tables that it has")
     parser.add_argument("--grid", type=Path, help="save the demo model's pictures here")

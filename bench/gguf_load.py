@@ -2,8 +2,6 @@
 
 import json
 import sys
-import threading
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -16,45 +14,25 @@ from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
 from ..tests.support.measures import GIB
-
-SAMPLE_SECONDS = 0.01
-
-
-def private_bytes() -> int:
-    """Linux only. Some sandboxes give no RssAnon, and then all of the resident memory counts."""
-    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
-    return int(status.get("RssAnon", status["VmRSS"]).split()[0]) * 1024
-
-
-def with_peak_ram(work: Callable[[], float]) -> tuple[float, int]:
-    """Its result, and the most private RAM that the whole process had meanwhile."""
-    samples, done = [private_bytes()], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(SAMPLE_SECONDS):
-            samples.append(private_bytes())
-
-    (sampler := threading.Thread(target=sample)).start()
-    try:
-        return work(), max(*samples, private_bytes())
-    finally:
-        done.set()
-        sampler.join()
+from .measure import private_ram_gib, sampled_peak
 
 
 def load_and_race(gguf: Path, safetensors: Path) -> list[Row]:
     """The GGUF file goes first, so its figures include starting CUDA, and compiling and checking the kernels."""
     loaded, rows = dict[Path, Denoiser](), dict[Path, Row]()
+
+    def load(path: Path) -> None:
+        loaded[path] = load_denoiser(path)
+
     for path in (gguf, safetensors):
-        before = private_bytes()
-        load_ms, peak = with_peak_ram(partial(timed_ms, lambda: loaded.update({path: load_denoiser(path)})))  # noqa: B023
+        with sampled_peak(private_ram_gib) as peak:
+            load_ms = timed_ms(partial(load, path))
         rows[path] = {
             "file": path.name,
             "file_gib": path.stat().st_size / GIB,
             "precision": loaded[path].selection.precision.NAME,
             "ready_s": load_ms / 1e3,
-            "ram_before_gib": before / GIB,
-            "peak_ram_gib": peak / GIB,
+            "private_ram_gib": peak[0],
             "on_device_gib": loaded[path].weights.resident_bytes / GIB,
         }
     steps = {}

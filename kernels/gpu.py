@@ -27,7 +27,7 @@ class Tuning:
     block_scaled_stages: int = 0  # of the MXFP8 GEMM's pipeline; none where the tensor cores apply no exponents
     int4: bool = False  # in the tensor cores, and not only emulated
     nvfp4: bool = False  # as a warp's instruction. B200 has another, which we have no kernel for
-    min_tokens: int = 8192  # 8-bit attention gains little on a call with fewer queries or keys
+    min_tokens: int = 3072  # the fewest queries and keys at which 8-bit attention gained, in the RTX race
 
     @property
     def block_scaled(self) -> bool:
@@ -39,11 +39,11 @@ TUNINGS = {
     80: Tuning(has_fp8=False, int4=True),
     86: Tuning(has_fp8=False, int4=True),
     89: Tuning(int4=True),
-    90: Tuning(hopper=True, fast_fp8=True),
-    100: Tuning(fast_fp8=True, block_scaled_stages=4),
+    90: Tuning(hopper=True, fast_fp8=True, min_tokens=4096),
+    100: Tuning(fast_fp8=True, block_scaled_stages=4, min_tokens=8192),
     120: Tuning(fast_fp8=True, block_scaled_stages=3, nvfp4=True),
 }
-CPU = replace(TUNINGS[90], int4=True, nvfp4=True)  # the twins compute every precision as it is named
+CPU = replace(TUNINGS[90], int4=True, nvfp4=True, min_tokens=8192)  # the twins compute every precision as named
 
 
 @cache
