@@ -15,6 +15,9 @@ SMALLEST_VALUE_SCALE = 1e-12  # a constant channel must not divide by zero
 # A mean under this share of its channel's range is left in. Taking it out would turn an attention sink's zero value
 # into one that INT8 rounds away, and would round values that lie on bf16's grid to one side.
 NEGLIGIBLE_MEAN = 1 / 128
+# A larger one, up to this many times the values' reach from it, is rounded to whole steps, so that zero has a code.
+# Else, beside a few huge values, all the others would be rounded to one side.
+ZERO_IS_NEAR = 2
 
 
 @dataclass(frozen=True)

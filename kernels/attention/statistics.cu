@@ -6,7 +6,7 @@
 // As in `segments.py`.
 constexpr int SAMPLES = 128;
 constexpr u32 GOLDEN_STEP = 2654435769;
-constexpr float SMALLEST_VALUE_SCALE = 1e-12f, NEGLIGIBLE_MEAN = 1.0f / 128;
+constexpr float SMALLEST_VALUE_SCALE = 1e-12f, NEGLIGIBLE_MEAN = 1.0f / 128, ZERO_IS_NEAR = 2;
 
 // Combines a column of floats that each warp has left in shared memory.
 template <typename Combine> DEVICE float over_warps(int column, int columns, Combine combine) {
@@ -60,8 +60,11 @@ DEVICE void find_value_range(const Heads& v, const Tokens& tokens, int head, int
         const float top = over_warps(32 + lane(), 96, Max()), bottom = -over_warps(64 + lane(), 96, Max());
         float centre = over_warps(lane(), 96, Add()) / max(tokens.count, 1);
         if (fabsf(centre) < (top - bottom) * NEGLIGIBLE_MEAN) centre = 0;
-        mean[32 * part + lane()] = centre;
-        scale[32 * part + lane()] = fmaxf(fmaxf(top - centre, centre - bottom) / 127, SMALLEST_VALUE_SCALE);
+        const float reach = fmaxf(top - centre, centre - bottom);
+        const bool keeps_zero = centre != 0 && fabsf(centre) < ZERO_IS_NEAR * reach;
+        const float step = fmaxf(reach / (keeps_zero ? 126.5f : 127.0f), SMALLEST_VALUE_SCALE);
+        mean[32 * part + lane()] = keeps_zero ? rintf(centre / step) * step : centre;
+        scale[32 * part + lane()] = step;
     }
 }
 

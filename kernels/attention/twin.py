@@ -10,7 +10,16 @@ from ..common.rounding import round_to_int8
 from ..rope import NormRope
 from ..rope.twin import normed_and_rotated
 from . import segments
-from .segments import GOLDEN_STEP, NEGLIGIBLE_MEAN, SAMPLES, SMALLEST_VALUE_SCALE, TILE, KeySegment, score_scale
+from .segments import (
+    GOLDEN_STEP,
+    NEGLIGIBLE_MEAN,
+    SAMPLES,
+    SMALLEST_VALUE_SCALE,
+    TILE,
+    ZERO_IS_NEAR,
+    KeySegment,
+    score_scale,
+)
 from .workspace import allocate, key_regions
 
 QUERY_CHUNK = 512  # queries scored at a time, which keeps memory linear in the length
@@ -49,7 +58,10 @@ def quantize_keys(k: Tensor, v: Tensor, norm_rope: NormRope | None = None, mask:
 
         mean, low, high = values.mean(0), values.amin(0), values.amax(0)
         mean[mean.abs() < (high - low) * NEGLIGIBLE_MEAN] = 0
-        scale = (torch.maximum(high - mean, mean - low) / 127).clamp_min(SMALLEST_VALUE_SCALE)
+        reach = torch.maximum(high - mean, mean - low)
+        keeps_zero = (mean != 0) & (mean.abs() < ZERO_IS_NEAR * reach)
+        scale = (reach / torch.where(keeps_zero, 126.5, 127)).clamp_min(SMALLEST_VALUE_SCALE)
+        mean = torch.where(keeps_zero, (mean / scale).round() * scale, mean)
         segment.values[head] = segments.store_values(tiles_of((values - mean) * (1 / scale)).round().to(torch.int8))
         segment.value_mean[head], segment.value_scale[head] = mean, scale
     return segment

@@ -77,6 +77,39 @@ def test_groups_give_the_same_bits_in_the_bytes_that_were_planned(operations, tu
         assert allocations[0] == workspace.plan(3, 3, 20, 40, 64, heads * one_head).nbytes
 
 
+@both
+@every_tuning
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
+def test_wans_constant_image_keys_and_dead_channels_give_the_mean_of_the_values(operations, tuning, dtype):
+    """Every score of a query is the same, and nothing is left of the keys once they are centred."""
+    q, k, v = inputs(batch=1, q_len=20, k_len=257, head_dim=128, dtype=dtype)
+    k = (3 * k[:, :, :1]).repeat(1, 1, 257, 1)
+    k[:, 1], v[:, 2] = 0, v[:, 2, :1]
+    v += 1
+    v[..., 5], v[..., 77] = 0, 2.5
+    out = attend(operations(tuning), q, k, v)
+    torch.testing.assert_close(out.double(), v.double().mean(2, keepdim=True).expand_as(out), rtol=0.01, atol=0.005)
+    assert not out[..., 5].any() and (out[..., 77] == 2.5).all()
+
+
+@both
+@every_tuning
+@pytest.mark.parametrize("where", ["everywhere", "in some channels", "as the mean of some channels", "in some tokens"])
+def test_qwen_images_values_near_1e5_stay_finite_and_right(operations, tuning, where):
+    """They are past fp16's largest number. Each channel is held apart, or the large ones would hide the rest."""
+    q, k, v = inputs(batch=1, heads=2, k_len=300, head_dim=128)
+    if where == "everywhere":
+        v *= 1e5
+    elif where == "in some channels":
+        v[..., ::9] *= 1e5
+    elif where == "as the mean of some channels":
+        v[..., ::9] = v[..., ::9] * 1e3 + 1e5
+    else:
+        v[:, :, ::30] *= 1e5
+    out, expected = attend(operations(tuning), q, k, v), sdpa(q, k, v)
+    assert max(map(relative_error, out.unbind(3), expected.unbind(3))) < 0.04
+
+
 @pytest.mark.parametrize("mean", [0.0, 0.003, 0.1])
 def test_the_error_does_not_grow_with_the_length(mean):
     q, k, v = inputs(batch=1, heads=1, q_len=64, k_len=178_560, dtype=torch.float32)
