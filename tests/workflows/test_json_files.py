@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 
 from quickdit.engine.hub import catalog
+from quickdit.engine.selection import Choices, planned_selection
+from quickdit.kernels.gpu import TUNINGS
 from quickdit.tests.support import shipped
 from quickdit.workflows.source import files
 
@@ -31,6 +33,15 @@ def test_every_model_has_the_catalogs_link_and_hash(name):
         assert f"{model['directory']}/{model['name']}" == file["path"]
     loader = shipped.api_format(name)["model"]["inputs"]
     assert loader["sha256"] == published[loader["unet_name"]][1]["sha256"]
+
+
+def test_the_3k_clip_has_its_tokens_and_4_bit_weights_on_every_card():
+    inputs = {name: node["inputs"] for name, node in shipped.api_format("quickdit_ltx_3k").items()}
+    # The draft's sides are doubled. A token is 32 x 32 pixels of 8 frames, or of the first frame alone.
+    width, height = (2 * inputs["latent"][side] // 32 for side in ("width", "height"))
+    assert width * height * (inputs["frames"]["value"] + 7) / 8 == 178_560
+    choices = Choices(inputs["model"]["precision"])
+    assert {planned_selection(choices, None, tuning).precision.BITS for tuning in TUNINGS.values()} == {4}
 
 
 def test_the_manual_lists_every_workflow():

@@ -19,6 +19,7 @@ COUNTERPARTS = {
     "quickdit_edit": "image_qwen_image_2_1_image_edit",
     "quickdit_remove_background": "image_qwen_image_2_1_background_removal",
     "quickdit_ltx_text_to_video": "video_ltx2_5_t2v",
+    "quickdit_ltx_3k": "video_ltx2_5_t2v",
 }
 
 

@@ -19,6 +19,7 @@ WORKFLOWS = {
     "quickdit_low_vram": qwen.low_vram,
     "quickdit_fastest": qwen.fastest,
     "quickdit_ltx_text_to_video": ltx.text_to_video,
+    "quickdit_ltx_3k": ltx.clip_3k,
 }
 
 
