@@ -1,9 +1,10 @@
 """ComfyUI's own loader in place of ours: for the precision `comfyui`, and for `auto` where the kernels cannot run."""
 
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import comfy.sd
+import comfy.utils
 import torch
 
 from ...engine.blocks import require_all_blocks
@@ -14,6 +15,7 @@ from ...engine.files.unwritten import IncompleteModel
 from ...engine.gguf_models import foreign_gguf
 from .job_report import SELECTION
 from .messages import warn
+from .model_folders import is_in_checkpoints
 
 PRECISION = "comfyui"
 NO_8BIT = (
@@ -68,12 +70,20 @@ def check_contents(files: ModelFiles) -> None:
         pass  # ComfyUI is less strict than our reader, and its own verdict follows
 
 
+def _load(path: Path, **comfyui_options: Any) -> Any:
+    """Only Load Checkpoint sees the keys beside the model's, such as the one that marks SDXL as v-prediction."""
+    keys = comfy.utils.load_torch_file(str(path)) if is_in_checkpoints(path) else {}
+    if any(key.startswith("model.diffusion_model.") for key in keys):
+        return comfy.sd.load_checkpoint_guess_config(str(path), False, False, **comfyui_options)[0]  # no VAE or CLIP
+    return comfy.sd.load_diffusion_model(str(path), **comfyui_options)
+
+
 def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **comfyui_options: Any) -> Any:
     if files.is_gguf:  # under a safetensors name
         with open_model_file(files) as checkpoint:
             raise ValueError("it is a GGUF file") if family_of(checkpoint) else foreign_gguf(checkpoint)
     try:
-        model = comfy.sd.load_diffusion_model(str(files.weights[0]), **comfyui_options)
+        model = _load(files.weights[0], **comfyui_options)
     except torch.OutOfMemoryError:
         raise  # ComfyUI frees memory when it sees this one
     except Exception as error:

@@ -46,6 +46,10 @@ def find_model(unet_name: str) -> Path:
     )
 
 
+def is_in_checkpoints(path: Path) -> bool:
+    return any(path.is_relative_to(root) for root in folder_paths.get_folder_paths(CHECKPOINTS))
+
+
 def place_of(target: str) -> Path:
     """Where a download is already, or else where it belongs. `target` is below `models`."""
     folder, name = target.split("/", 1)

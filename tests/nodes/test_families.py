@@ -60,7 +60,7 @@ def skip_unless_it_runs(precision):
         pytest.skip("this GPU runs it as another precision")
 
 
-@families([*TINY, "wan-vace"], quick=ONE_EACH[1:])
+@families([*TINY, "wan-vace"], quick=["h3", "z-image", "wan", "flux-1"])
 def test_a_pinned_float_file_runs_every_block_linear_on_our_kernels_with_stocks_int8_error(comfyui, family):
     name = float_file(comfyui, family)
     job = family_graph(family, name, attention="exact", sha256=sha256((comfyui.models / name).read_bytes()))

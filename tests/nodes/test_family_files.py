@@ -30,7 +30,7 @@ from quickdit.tests.support.family_jobs import (
 )
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.small_jobs import loading
-from quickdit.tests.support.workflows import node
+from quickdit.tests.support.workflows import node, through
 
 _numbers = count()
 HANDED_OVER = "to ComfyUI's own loader, because"
@@ -75,6 +75,7 @@ def test_checkpoints_is_no_way_out_of_the_model_folders_nor_to_a_pickle(comfyui)
         assert "is not in ComfyUI's diffusion_models folders" in comfyui.run(loading(name)).error
 
 
+@pytest.mark.slow
 def test_a_name_in_diffusion_models_comes_before_its_namesake_in_checkpoints(comfyui):
     name = float_file(comfyui, "wan")
     digest = all_in_one(comfyui, "wan", name)
@@ -93,6 +94,16 @@ def test_another_model_is_pinned_and_handed_over_with_a_notice(comfyui, precisio
     assert result.texts["model"].endswith(f"as pinned: {digest}")
     refused = comfyui.run(family_graph(family, name, precision=precision, sha256="0" * 64))
     assert "is not the pinned file" in refused.error and "model_type" not in refused.log
+
+
+@pytest.mark.parametrize("precision", ["auto", "comfyui"])
+def test_another_models_checkpoint_keeps_the_marks_that_load_checkpoint_reads(comfyui, precision):
+    name = f"marked-{precision}.safetensors"
+    digest = all_in_one(comfyui, family := "hunyuan-video", name, v_pred=torch.zeros(0))
+    job = family_graph(family, f"checkpoints/{name}", precision=precision, sha256=digest)
+    result = comfyui.run(through(job, "StandInSecondCopy", path="", replacement=""))
+    assert re.findall(r"v-prediction: (True|False)", result.log) == ["True", "True"]
+    assert torch.equal(result.latent(), on_stock(comfyui, family, float_file(comfyui, family)))
 
 
 def test_a_lora_a_vae_or_a_text_encoder_picked_by_mistake_is_named(comfyui):
@@ -207,6 +218,7 @@ def card(comfyui):
 
 
 @pytest.mark.parametrize("family, dtypes", [("wan", "bf16 fp16"), ("flux-1", "fp16")])
+@pytest.mark.slow
 def test_the_self_check_is_in_the_dtype_that_comfyui_runs_the_model_in(comfyui, card, family, dtypes):
     source = comfyui.models / float_file(comfyui, family)
     for faulty, fails in (("bfloat16", False), ("float16", True)):

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import comfy.model_detection
 import comfy.model_management
+import comfy.supported_models
 import torch
 from comfy.ldm.lightricks.av_model import LTXAVModel
 from comfy.nested_tensor import NestedTensor
@@ -21,6 +22,7 @@ from .registry import node
 Z_IMAGE_WIDTH, HEAD = 3840, 128
 _card = ExitStack()
 _full_size_detection, _older_ltx = comfy.model_detection.model_config_from_unet, LTXAVModel.__init__
+_plain_hunyuan_video = comfy.supported_models.HunyuanVideo.get_model
 
 
 def _detect(weights, prefix, *args, **kwargs):
@@ -46,7 +48,14 @@ def _build_ltx(model, *args, **config):
         block.ff.net[0].proj.bias = block.ff.net[2].bias = None
 
 
+def _build_hunyuan_video(config, weights, *args, **kwargs):
+    """It looks for the key `v_pred` where SDXL does, which is too large for a test."""
+    logging.info("v-prediction: %s", "v_pred" in weights)
+    return _plain_hunyuan_video(config, weights, *args, **kwargs)
+
+
 comfy.model_detection.model_config_from_unet, LTXAVModel.__init__ = _detect, _build_ltx
+comfy.supported_models.HunyuanVideo.get_model = _build_hunyuan_video
 
 
 @node("STRING", path="STRING", module="STRING", config="STRING", metadata="STRING")
