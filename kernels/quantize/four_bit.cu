@@ -80,7 +80,7 @@ DEVICE void store_nvfp4(Row& x, unsigned short* codes, char* blocks, float* fact
 }
 
 // Without a branch, `int8_codes` is null.
-extern "C" __global__ void __launch_bounds__(THREADS) quantize_four_bit_kernel(
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE) quantize_four_bit_kernel(
     const Four* __restrict__ rows, i64 stride, const Four* __restrict__ modulation, float eps,
     const u32* __restrict__ factor, unsigned short* codes, char* blocks, float* factors, int factors_stride,
     u32* int8_codes, float* int8_scale) {

@@ -2,7 +2,7 @@
 
 #include "row.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) rotate_quantize_kernel(
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS_AT_ONCE) rotate_quantize_kernel(
     const Four* __restrict__ rows, i64 stride, const Four* __restrict__ modulation, float eps,
     const u32* __restrict__ factor, u32* codes, float* scale) {
     Row x = {};

@@ -7,6 +7,8 @@
 #include "reductions.cuh"
 
 constexpr int GROUPS = WIDTH / 256, WARPS = THREADS / 32, GROUPS_A_WARP = (GROUPS - 1) / WARPS + 1;
+// That leaves a thread 80 registers or more. Left to choose, the compiler spills at some widths to fit another block.
+constexpr int BLOCKS_AT_ONCE = 768 / THREADS;
 typedef float Group[2][4];
 
 // ConvRot's bf16 [16, 16] factor as an `a` operand, whose words 0 and 2, and 1 and 3, are also two `b` operands.
