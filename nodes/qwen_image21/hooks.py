@@ -1,7 +1,7 @@
 """Gives other nodes' model patches and attention overrides what stock's module gives them."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from ...engine.qwen_image21.inputs import Prompt
 from ...engine.qwen_image21.layout import as_matrices
 from ...engine.qwen_image21.projections import Projections
 from ...engine.qwen_image21.uncached import Block, WholeSequence
-from ..common.attention_override import SLOT
+from ..common.attention_override import SLOT, AttentionOverride, LaterOverride
 from ..common.messages import warn
 from ..common.refusals import refuse
 
@@ -47,13 +47,15 @@ def _options_of_row(options: Options, row: int, batch: int) -> Options:
     return options | alone
 
 
-def attending_for(options: Options, attention: str, row: int, batch: int) -> Attending:
-    """An override takes the place of all our attention. Unlike stock's, its batch is always one row."""
+def attending_for(options: Options, attention: str, row: int, batch: int, exact_blocks: Container[int]) -> Attending:
+    """An override gets every call first, and may decline to our 8 bits. Unlike stock's, its batch is always one row."""
     if (override := options.get(SLOT)) is None:
         return Attending(attention)
 
     def sdpa(block: int, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         its_options = _options_of_row(options, row, batch) | {"block_index": block}
+        if attention == "8bit" and block not in exact_blocks:
+            its_options[SLOT] = LaterOverride(override, AttentionOverride(None, min_tokens=1))
         flat = (x.flatten(1)[None].contiguous() for x in (q, k, v))
         out = comfy.ldm.modules.attention.optimized_attention(
             *flat, q.shape[1], mask=mask, transformer_options=its_options
@@ -75,8 +77,9 @@ class HookedSequence(WholeSequence):
     ) -> None:
         # Not through `self`: that cycle would keep the step's tensors until the next collection.
         self._in_force = in_force = [options]  # the last are those that a replacement gave to the original block
+        batch, exact = len(prompts), denoiser.config.exact_blocks
         super().__init__(
-            denoiser, prompts, sigmas, lambda row: attending_for(in_force[-1], attention, row, len(prompts))
+            denoiser, prompts, sigmas, lambda row: attending_for(in_force[-1], attention, row, batch, exact)
         )
         self._latents, self._options = latents.to(denoiser.device, denoiser.dtype), options
         self._patches = options.get("patches", {})

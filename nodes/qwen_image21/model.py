@@ -159,7 +159,7 @@ def prepare_job(prepare: Any, patcher: Any, noise_shape: Sequence[int], conds: d
         prefixes.append(text + sum(reference.shape[2:].numel() for reference in references))
     options = (kwargs.get("model_options") or patcher.model_options).get("transformer_options", {})
     attention = attending_for(
-        options, options.get(ATTENTION_OPTION, patcher.model.denoiser.selection.attention), 0, 1
+        options, options.get(ATTENTION_OPTION, patcher.model.denoiser.selection.attention), 0, 1, ()
     ).kind
     patcher.model.weights_cap = math.inf  # this and the next, should the last job have ended without `cleanup`
     patcher.model.diffusion_model.cache.drop_passing()

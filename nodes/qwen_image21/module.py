@@ -100,7 +100,9 @@ class DenoiserModule(nn.Module):
         prompts = split_prompts(denoiser.config, context, x.shape[2:], references, slots, mask=None)
         options.update(total_blocks=denoiser.config.blocks, block_type="single")
         attention = options.get(ATTENTION_OPTION, denoiser.selection.attention)
-        attendings = [attending_for(options, attention, row, len(x)) for row in range(len(x))]
+        attendings = [
+            attending_for(options, attention, row, len(x), denoiser.config.exact_blocks) for row in range(len(x))
+        ]
         self._tell_of_selection(attendings[0], attention)
 
         if has_hooks(options, denoiser.config.blocks):
@@ -135,7 +137,10 @@ class DenoiserModule(nn.Module):
     def _tell_of_selection(self, attending: Attending, attention: str) -> None:
         weights = self._denoiser.weights
         if attending.owner is not None and attention == "8bit":
-            warn("Another node replaces QuickDiT's 8-bit attention. To use ours, add QuickDiT Attention after it.")
+            warn(
+                "Another node replaces QuickDiT's 8-bit attention, which now gets only the calls that the node "
+                "declines. To use ours for all, add QuickDiT Attention after it."
+            )
         for notice in weights.notices():
             warn(notice)
         used = attending.kind if attending.owner is None else "from another node"

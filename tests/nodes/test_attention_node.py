@@ -148,6 +148,15 @@ def test_a_stock_model_samples_through_it_and_the_sampler_shows_the_count(comfyu
     assert torch.equal(comfyui.run(ltx_graph(stock=True)).latent(), expected)
 
 
+def test_on_our_own_qwen_image_the_calls_that_an_override_declines_follow_the_loaders_attention(comfyui):
+    exact, eight_bit = (
+        comfyui.run(through(graph(precision="exact", attention=attention), "StandInOtherOverride"))
+        for attention in ("exact", "8bit")
+    )
+    assert "the other override is called" in eight_bit.log
+    assert 1e-4 < relative_error(eight_bit.latent(), exact.latent()) < 0.03
+
+
 def test_on_our_own_qwen_image_it_turns_8_bit_attention_on(comfyui):
     exact, eight_bit = (comfyui.run(graph(attention=attention)).latent() for attention in ("exact", "8bit"))
     assert torch.equal(comfyui.run(through(graph(attention="exact"), "QuickDiTAttention")).latent(), eight_bit)
