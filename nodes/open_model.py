@@ -48,7 +48,7 @@ def _verify(files: ModelFiles, pin: str | None) -> Identity:
 
 
 def _stock_can_read(files: ModelFiles) -> bool:
-    return not comfyui_loader.why_unreadable(files.name)
+    return not files.is_gguf and not comfyui_loader.why_unreadable(files.name)
 
 
 def _hand_over(files: ModelFiles, choices: Choices, pin: str, problem: str) -> Any:
@@ -78,13 +78,13 @@ def _open_as_comfyui_does(files: ModelFiles, pin: str | None, attention: str) ->
 
 def _open_other_model(files: ModelFiles, pin: str | None, choices: Choices, kind: str | None) -> tuple[Any, Identity]:
     """kind: what the file's keys suggest that it is, should ComfyUI not know it either."""
-    identity = _verify(files, pin)
-    try:
-        model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, identity.sha256)
-    except ValueError:
-        if kind:
+    if kind:
+        try:  # before hashing, which takes a minute for a text encoder
+            comfyui_loader.open_with_comfyui(files, *choices)
+        except ValueError:
             raise ValueError(f"{files.name} is no diffusion model that ComfyUI opens, but {kind}") from None
-        raise
+    identity = _verify(files, pin)
+    model = _open_pinned(comfyui_loader.open_with_comfyui, files, choices, identity.sha256)
     cause, advice = "there are no kernels for this model", "For 8-bit attention, add a QuickDiT Attention node."
     if family := family_with(model.model.diffusion_model.state_dict()):  # ComfyUI has renamed its layers
         cause = f"the file has diffusers' names for the layers of {family.name}"

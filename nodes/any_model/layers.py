@@ -50,6 +50,7 @@ class _WithoutWeight:
     """A layer that can only be called."""
 
     weight = None
+    _full_precision_mm = True  # or a newer ComfyUI would take it for a float layer, and fetch its weight
 
     def __init__(self, layer: nn.Module) -> None:
         self._layer = layer

@@ -103,11 +103,10 @@ def open_any_model(
     calls = _layer_counts(f"{name}{f' and {DEFAULT.NAME}' * (name != DEFAULT.NAME and DEFAULT in kept)} layer")
     taken, left = swap_layers(patcher.model.diffusion_model, family, selection.precision, calls)
     if left:
+        advice = f". To convert the quantized ones while loading, choose the precision {name}." if could_convert else ""
         warn(
             f"QuickDiT leaves these layers of {files.name} to ComfyUI, because they are not {name} in a form that its "
-            f"kernels take: {some(left)}"
-            + f". To convert the quantized ones while loading, choose the precision {name}."
-            * could_convert
+            f"kernels take: {some(left)}{advice}"
         )
     if taken:
         calls.watch(patcher)

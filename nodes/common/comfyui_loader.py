@@ -12,7 +12,6 @@ from ...engine.families import family_of, open_model_file
 from ...engine.files.model_files import GGUF_SUFFIX, ModelFiles, index_name
 from ...engine.files.tensor_file import SUFFIXES, TensorFile
 from ...engine.files.unwritten import IncompleteModel
-from ...engine.gguf_models import foreign_gguf
 from .job_report import SELECTION
 from .messages import warn
 from .model_folders import is_in_checkpoints
@@ -79,9 +78,6 @@ def _load(path: Path, **comfyui_options: Any) -> Any:
 
 
 def open_with_comfyui(files: ModelFiles, _precision: str, _attention: str, **comfyui_options: Any) -> Any:
-    if files.is_gguf:  # under a safetensors name
-        with open_model_file(files) as checkpoint:
-            raise ValueError("it is a GGUF file") if family_of(checkpoint) else foreign_gguf(checkpoint)
     try:
         model = _load(files.weights[0], **comfyui_options)
     except torch.OutOfMemoryError:

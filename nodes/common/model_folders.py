@@ -5,18 +5,17 @@ from pathlib import Path
 
 import folder_paths
 
-from ...engine.files.model_files import is_macos_sidecar
+from ...engine.files.model_files import GGUF_SUFFIX, is_macos_sidecar
 from ...engine.files.tensor_file import SUFFIXES
 
 FOLDER, CHECKPOINTS = "diffusion_models", "checkpoints"
-GGUF = ".gguf"
 
 
 def _listings() -> Iterator[tuple[str, str, Iterable[str]]]:
     """Each one's folder, what we put before its names, and those names. The earlier of two namesakes counts."""
     yield FOLDER, "", folder_paths.get_filename_list(FOLDER)
     found = (name for root in folder_paths.get_folder_paths(FOLDER) for name in folder_paths.recursive_search(root)[0])
-    yield FOLDER, "", sorted(folder_paths.filter_files_extensions(found, [GGUF]))  # ComfyUI lists none
+    yield FOLDER, "", sorted(folder_paths.filter_files_extensions(found, [GGUF_SUFFIX]))  # ComfyUI lists none
     checkpoints = folder_paths.get_filename_list(CHECKPOINTS)
     yield CHECKPOINTS, f"{CHECKPOINTS}/", folder_paths.filter_files_extensions(checkpoints, SUFFIXES)
 
