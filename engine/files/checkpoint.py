@@ -36,14 +36,15 @@ class Checkpoint:
         stored = [(file, key) for file in opened for key in file.entries]
         # Keys outside the prefix belong to the text encoder or VAE of an all-in-one file.
         self.prefix = self._main({k.removesuffix(a) for _, k in stored for a in anchors if f".{k}".endswith(f".{a}")})
-        self._places: dict[str, tuple[TensorFile, str]] = {}
+        self.places: dict[str, tuple[TensorFile, str]] = {}
         for file, key in stored:
             if key.startswith(self.prefix):
                 layer, dot, part = key.removeprefix(self.prefix).rpartition(".")
-                if (name := layer + dot + OLD_NAMES.get(part, part)) in self._places:
+                if (name := layer + dot + OLD_NAMES.get(part, part)) in self.places:
                     raise self.error(f"it holds {name} twice")
-                self._places[name] = file, key
-        self.entries: dict[str, Entry] = {name: file.entries[key] for name, (file, key) in self._places.items()}
+                self.places[name] = file, key
+        self.other_parts = {key: file for file, key in stored if not key.startswith(self.prefix)}
+        self.entries: dict[str, Entry] = {name: file.entries[key] for name, (file, key) in self.places.items()}
 
     def _main(self, prefixes: set[str]) -> str:
         """Training leaves averaged (EMA) copies beside the weights. The one to run is the one that ComfyUI runs."""
@@ -167,7 +168,7 @@ class Checkpoint:
     ) -> Iterator[Tensor | Weight]:
         names, options = self.checked_parts(layer, shape), self.options(layer)
         if not options or len(shape) != 2:
-            file, key = self._places[f"{layer}.weight"]
+            file, key = self.places[f"{layer}.weight"]
             for batch in file.in_batches(key, device):
                 yield from (batch[rows].float() for rows in row_chunks(batch.shape, device))
             return
@@ -180,11 +181,11 @@ class Checkpoint:
 
     def read(self, name: str, device: torch.device = CPU, decoded_as: torch.dtype = torch.bfloat16) -> Tensor:
         """One tensor, as it is stored. One that GGUF has quantized is decoded."""
-        file, key = self._places[name]
+        file, key = self.places[name]
         return file.read(key, device, decoded_as)
 
     def is_decoded(self, name: str) -> bool:
-        file, key = self._places[name]
+        file, key = self.places[name]
         return file.is_quantized(key)
 
     def _read_json(self, name: str) -> Any:

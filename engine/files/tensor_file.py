@@ -45,7 +45,8 @@ class Entry(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * TYPES[self.type].itemsize
+        known = _ANY_TYPE.fullmatch(self.type)
+        return math.prod(self.shape) * int((known and known["bits"]) or 8) // 8
 
 
 def _other_kind(start: bytes) -> str | None:
