@@ -3,15 +3,13 @@
 import argparse
 
 from ..engine.convert import convert
-from ..engine.families import QWEN_IMAGE_21
 from ..engine.files.model_files import find_files, typed_path
 from ..engine.formats import DEFAULT, PRECISIONS
-from ..engine.qwen_image21.config import quantizable_sources
 from .bars import byte_bar
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("source", type=typed_path, help="anything that the loader opens")
+    parser.add_argument("source", type=typed_path, help="a model of any family that QuickDiT knows")
     parser.add_argument("destination", type=typed_path, help="a new .safetensors file; it inherits the licence")
     choices = [name for name, precision in PRECISIONS.items() if precision.WRITES]
     parser.add_argument(
@@ -23,5 +21,5 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     files, precision = find_files(args.source), PRECISIONS[args.precision]
     with byte_bar("converting") as progress:
-        digest = convert(files, args.destination, precision, QWEN_IMAGE_21, quantizable_sources, args.sha256, progress)
+        digest = convert(files, args.destination, precision, args.sha256, progress)
     print(f"{digest}  {args.destination}")
