@@ -1,6 +1,6 @@
 """A node pack for tests."""
 
-from . import attention, families, hooks, layers, loading, ltx, memory, newer_comfyui, qwen, sweep
+from . import attention, families, hooks, layers, loading, ltx, memory, newer_comfyui, qwen, sizes, sweep
 from .registry import NODE_CLASS_MAPPINGS
 
 __all__ = [
@@ -14,5 +14,6 @@ __all__ = [
     "memory",
     "newer_comfyui",
     "qwen",
+    "sizes",
     "sweep",
 ]
