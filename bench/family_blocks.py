@@ -122,7 +122,7 @@ def _rtx_race() -> Iterator[None]:
 
 
 def _race(models: dict[str, Any], name: str, call: Call, in_float: Attend) -> Row:
-    """ComfyUI's time is the least of three ways to attend."""
+    """ComfyUI's time is the least of three ways to attend. `in_kernels` leaves out all waiting for the CPU."""
     from ..nodes.common.attention_override import AttentionOverride
 
     def int8_if_long(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -142,7 +142,8 @@ def _race(models: dict[str, Any], name: str, call: Call, in_float: Attend) -> Ro
     row: Row = {"tokens": expected.shape[-2], "comfyui_ms": ms[best], "its_attention": best}
     row["its_gemm_share"] = kinds["gemms_ms"] / sum(kinds.values())
     for precision in blocks:
-        row[f"{precision}_speedup"] = ms[best] / ms[f"QuickDiT {precision}"]
+        row[f"{precision}_speedup"] = ms[best] / ms[side := f"QuickDiT {precision}"]
+        row[f"{precision}_in_kernels"] = sum(kinds.values()) / sum(times_by_kind(field[side]).values())
     row["error"] = relative_error(_added(blocks[DEFAULT.NAME], call, ours), expected)
     return row | {"its_error": relative_error(_added(theirs, call, attentions[best]), expected)}
 
