@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Container, Iterator
-from contextlib import closing
 
 import comfy.model_management
 import comfy.utils
@@ -13,7 +12,6 @@ from ...engine.families import LTX, Family, family_of
 from ...engine.files.checkpoint import CPU, Checkpoint
 from ...engine.files.layer_reader import LayerReader
 from ...engine.files.notices import gguf_notices
-from ...engine.files.tensor_file import TensorFile
 from ...engine.formats import DEFAULT
 from ...engine.formats.precision import Precision, Weight, marker_of
 from ...engine.layer_plan import Target, fails_in_comfyui, is_replaced, plan_layers
@@ -38,32 +36,31 @@ def _read(checkpoint: Checkpoint, plan: dict[str, Target]) -> Iterator[tuple[str
         progress(done, len(plan))
 
 
+def _mapped(checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    """None if ComfyUI cannot read the file."""
+    if checkpoint.is_gguf or why_unreadable(checkpoint.name):
+        return None
+    try:
+        return comfy.utils.load_torch_file(str(path := checkpoint.files.weights[0]))
+    except Exception:
+        file, _ = next(iter(checkpoint.places.values()))
+        if file.end == path.stat().st_size:
+            raise
+        return None  # without dynamic VRAM, it refuses a file that has bytes after its last tensor
+
+
 def _other_tensors(checkpoint: Checkpoint, family: Family, plan: Container[str]) -> dict[str, Tensor]:
     """All but those of the layers in `plan`. Where ComfyUI can, it maps them from the file."""
-
-    def is_other(name: str) -> bool:
-        return not is_replaced(name, plan)
-
-    if checkpoint.is_gguf or why_unreadable(checkpoint.name):
-        # ComfyUI picks its compute dtype from the stored ones, so it gets fp32 only if it would take that anyway.
-        dtype = torch.float32 if comfy.model_management.unet_dtype() == torch.float32 else family.dtype
-        others, progress, tensors = list(filter(is_other, checkpoint.entries)), progress_bar(), {}
-        for done, name in enumerate(others, start=1):
-            tensors[name] = checkpoint.read(name, CPU, dtype)
+    others = {name: place for name, place in checkpoint.places.items() if not is_replaced(name, plan)}
+    tensors, progress, mapped = {}, progress_bar(), _mapped(checkpoint)
+    # ComfyUI picks its compute dtype from the stored ones, so it gets fp32 only if it would take that anyway.
+    dtype = torch.float32 if comfy.model_management.unet_dtype() == torch.float32 else family.dtype
+    for done, (name, (_, key)) in enumerate(others.items(), start=1):
+        # By the file's own name for it, since ComfyUI finds the layers of a `scaled_fp8` file by their old names.
+        tensors[key.removeprefix(checkpoint.prefix)] = mapped[key] if mapped else checkpoint.read(name, CPU, dtype)
+        if not mapped:
             progress(done, len(others))
-        return tensors
-    path, prefix = checkpoint.files.weights[0], checkpoint.prefix
-    with closing(TensorFile(path)) as file:
-        names = {key.removeprefix(prefix): key for key in file.entries if key.startswith(prefix)}
-        names = {name: key for name, key in names.items() if is_other(name)}
-        try:
-            stored = comfy.utils.load_torch_file(str(path))
-        except Exception:
-            if file.end == path.stat().st_size:
-                raise
-            # Without dynamic VRAM, ComfyUI refuses a file that has bytes after its last tensor.
-            stored = {key: file.read(key, CPU) for key in names.values()}
-    return {name: stored[key] for name, key in names.items()}
+    return tensors
 
 
 def _mark(checkpoint: Checkpoint, layer: str, tensors: dict[str, Tensor]) -> None:

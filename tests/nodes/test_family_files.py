@@ -29,6 +29,7 @@ from quickdit.tests.support.family_jobs import (
     with_lora,
 )
 from quickdit.tests.support.measures import relative_error
+from quickdit.tests.support.quantized_sources import source_file
 from quickdit.tests.support.small_jobs import loading
 from quickdit.tests.support.workflows import node, through
 
@@ -206,6 +207,16 @@ def test_wans_fp8_files_run_as_on_stock_or_in_the_precision_that_is_named(comfyu
     assert relative_error(named.latent(), expected) < (
         0.03 if DEVICE.type == "cpu" else 0.08
     )  # on a GPU stock rounds to FP8
+
+
+@pytest.mark.parametrize("precision", ["auto", "int8"])
+@pytest.mark.slow
+def test_an_old_scaled_fp8_file_keeps_its_scales_where_comfyui_cannot_map_it(comfyui, precision):
+    """As it cannot map shards either."""
+    name = source_file(comfyui, "old-fp8")
+    renamed = shutil.copy(comfyui.models / name, comfyui.models / f"old-fp8-{precision}.bin").name
+    result = comfyui.run(family_graph("flux-1", renamed, precision=precision))
+    assert relative_error(result.latent(), on_stock(comfyui, "flux-1", name)) < 0.08
 
 
 @pytest.fixture
