@@ -90,11 +90,16 @@ def _is_packed(checkpoint: Checkpoint, layer: str) -> bool:
     return (_bits(checkpoint, layer) or 8) < 8
 
 
+def _loads_as_floats(checkpoint: Checkpoint, layer: str) -> bool:
+    """In a model with quantized layers, ComfyUI widens an FP8 weight that has no scale."""
+    return f"{layer}.weight_scale" not in checkpoint.entries or fails_in_comfyui(checkpoint, layer)
+
+
 def _modulation(checkpoint: Checkpoint, family: Family, narrows_floats: bool) -> dict[str, Target]:
     """Never in fewer than 8 bits, since 4 add grain. ComfyUI runs it: it has a kernel for products of one row."""
     targets = {}
     for layer, shape in matrices(checkpoint, family.is_modulation).items():
-        if _is_packed(checkpoint, layer) or (narrows_floats and not checkpoint.options(layer)):
+        if _is_packed(checkpoint, layer) or (narrows_floats and _loads_as_floats(checkpoint, layer)):
             fitting = [kind for kind in (DEFAULT, FinelyRotatedInt8) if not shape[1] % kind.ROTATION]
             if fitting or _is_packed(checkpoint, layer):
                 targets[layer] = Target(shape, fitting[0] if fitting else FloatWeight)

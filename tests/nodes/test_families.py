@@ -27,6 +27,7 @@ from quickdit.tests.support.family_jobs import (
     with_lora,
 )
 from quickdit.tests.support.measures import relative_error
+from quickdit.tests.support.quantized_sources import source_file
 from quickdit.tests.support.workflows import through
 
 ONE_EACH = ["ltx-2.5", "h3", "z-image", "wan", "krea-2", "flux-1", "qwen-image"]
@@ -137,6 +138,17 @@ def test_a_file_with_modulation_in_4_bits_runs_it_in_8(comfyui, precision):
     name = save_model(comfyui, family, f"packed-modulation-{precision}.safetensors", packed)
     layers = quantized_layers(comfyui, family_graph(family, name, precision=precision))
     assert {layers[layer] for layer in modulation} == {"int8"}
+
+
+@pytest.mark.parametrize("source", ["plain-fp8", "fp8-by-row"])
+@pytest.mark.slow
+def test_in_4_bits_fp8_modulation_that_comfyui_would_widen_stays_in_8(comfyui, source):
+    name, modulation = source_file(comfyui, source), block_linears("flux-1", weights_of(comfyui, "flux-1"), True)
+    job = family_graph("flux-1", name, precision="int4")
+    layers = quantized_layers(comfyui, job)
+    assert {layers.get(layer) for layer in modulation} == {"int8"}
+    expected = on_stock(comfyui, "flux-1", float_file(comfyui, "flux-1"))
+    assert relative_error(comfyui.run(job).latent(), expected) < 0.2
 
 
 @families(ONE_EACH)
