@@ -45,6 +45,12 @@ def gguf_notices(
     ]
 
 
+def _format_and_reader(checkpoint: Checkpoint, layer: str) -> str:
+    own = checkpoint.own_precision(layer)
+    reader = f"precision {own.NAME} reads" if own else "QuickDiT has no kernel for"
+    return f"{checkpoint.options(layer)['format']}, which {reader}"
+
+
 def format_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: Precision) -> list[str]:
     """For the `layers` that will run in `precision`."""
     options, notices = {layer: checkpoint.options(layer) for layer in layers}, list[str]()
@@ -52,11 +58,9 @@ def format_notices(checkpoint: Checkpoint, layers: Sequence[str], precision: Pre
         return notices
     file, name = checkpoint.name, precision.NAME
     if decoded := [layer for layer in layers if options[layer] and not checkpoint.holds(layer, precision)]:
-        formats = ", ".join(sorted({options[layer]["format"] for layer in decoded}))
-        owns = sorted(own.NAME for own in set(map(checkpoint.own_precision, decoded)) if own)
-        cause = f"which precision {some(owns)} reads" if owns else "which QuickDiT has no kernel for"
+        formats = ", and as ".join(sorted({_format_and_reader(checkpoint, layer) for layer in decoded}))
         notices.append(
-            f"{file} is stored as {formats}, {cause}. QuickDiT converts it to {name} as it loads. That takes as much "
+            f"{file} is stored as {formats}. QuickDiT converts it to {name} as it loads. That takes as much "
             f"memory as any {name} model, and the quality is at best the file's."
         )
     if spared := [layer for layer, o in options.items() if not o or o.get("full_precision_matrix_mult")]:

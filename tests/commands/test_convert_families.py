@@ -148,3 +148,9 @@ def test_a_refusal_names_its_cause_and_leaves_no_file(model, saved, tmp_path, ca
     assert main(["convert", str(source), str(tmp_path / "new.safetensors")]) == 1
     assert message in capsys.readouterr().err
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_each_format_of_a_mixed_file_gets_its_own_reason(model, convert, caplog):
+    in_fp8 = {f"{LINEARS[1]}.weight": model[f"{LINEARS[1]}.weight"].to(torch.float8_e4m3fn)}
+    convert(quantized(model, LINEARS[:1], "nvfp4") | in_fp8)
+    assert "as float8_e4m3fn, which QuickDiT has no kernel for, and as nvfp4, which precision nvfp4" in caplog.text
