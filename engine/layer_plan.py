@@ -56,6 +56,12 @@ def readable_linears(checkpoint: Checkpoint, family: Family) -> Shapes:
     return shapes
 
 
+def kept_in_full_precision(checkpoint: Checkpoint, family: Family) -> set[str]:
+    """The block linears that would fit our kernels, but that are float or marked to be multiplied as floats."""
+    fitting = (layer for layer, shape in matrices(checkpoint, family.is_ours).items() if fits_kernels(shape))
+    return {x for x in fitting if not (options := checkpoint.options(x)) or options.get("full_precision_matrix_mult")}
+
+
 def files_precision(checkpoint: Checkpoint, linears: Shapes) -> Precision | None:
     """That of most of its layers."""
     counts = Counter(filter(None, map(checkpoint.own_precision, linears)))

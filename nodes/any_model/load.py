@@ -16,7 +16,7 @@ from ...engine.families import Family, open_model_file
 from ...engine.files.model_files import ModelFiles
 from ...engine.files.notices import format_notices
 from ...engine.formats import DEFAULT
-from ...engine.layer_plan import files_precision, plan_layers, readable_linears
+from ...engine.layer_plan import files_precision, kept_in_full_precision, plan_layers, readable_linears
 from ...engine.log import logger, some
 from ...engine.selection import checked_selection, parse_choices, warn_of_slow_operations
 from ...engine.single_layers import use_of
@@ -82,6 +82,7 @@ def open_any_model(
             warn(notice)
         kept = set(map(checkpoint.own_precision, unread := shapes.keys() - plan.keys()))
         could_convert = any(checkpoint.options(layer) and not checkpoint.own_precision(layer) for layer in unread)
+        spared = kept_in_full_precision(checkpoint, family)
         tensors, metadata, ours = comfyui_tensors(checkpoint, plan)
     patcher = comfy.sd.load_diffusion_model_state_dict(tensors, metadata=metadata, **comfyui_options)
     if patcher is None:
@@ -102,12 +103,12 @@ def open_any_model(
     name, report = selection.precision.NAME, described(selection)
     calls = _layer_counts(f"{name}{f' and {DEFAULT.NAME}' * (name != DEFAULT.NAME and DEFAULT in kept)} layer")
     taken, left = swap_layers(patcher.model.diffusion_model, family, selection.precision, calls)
-    if left:
+    leaves = f"QuickDiT leaves these layers of {files.name} to ComfyUI, because"
+    if by_file := [layer for layer in left if layer in spared]:
+        warn(f"{leaves} the file keeps them in full precision: {some(by_file)}")
+    if others := [layer for layer in left if layer not in spared]:
         advice = f". To convert the quantized ones while loading, choose the precision {name}." if could_convert else ""
-        warn(
-            f"QuickDiT leaves these layers of {files.name} to ComfyUI, because they are not {name} in a form that its "
-            f"kernels take: {some(left)}{advice}"
-        )
+        warn(f"{leaves} they are not {name} in a form that its kernels take: {some(others)}{advice}")
     if taken:
         calls.watch(patcher)
     elif selection.precision.QUANTIZES:

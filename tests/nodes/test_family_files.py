@@ -29,7 +29,7 @@ from quickdit.tests.support.family_jobs import (
     with_lora,
 )
 from quickdit.tests.support.measures import relative_error
-from quickdit.tests.support.quantized_sources import source_file
+from quickdit.tests.support.quantized_sources import in_fp8, source_file
 from quickdit.tests.support.small_jobs import loading
 from quickdit.tests.support.workflows import node, through
 
@@ -217,6 +217,18 @@ def test_an_old_scaled_fp8_file_keeps_its_scales_where_comfyui_cannot_map_it(com
     renamed = shutil.copy(comfyui.models / name, comfyui.models / f"old-fp8-{precision}.bin").name
     result = comfyui.run(family_graph("flux-1", renamed, precision=precision))
     assert relative_error(result.latent(), on_stock(comfyui, "flux-1", name)) < 0.08
+
+
+@pytest.mark.slow
+def test_a_named_precision_says_why_it_leaves_layers_that_the_file_wants_in_full_precision(comfyui):
+    weights = weights_of(comfyui, "wan")
+    tensors, marker = in_fp8(weights, "weight_scale"), {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
+    layers = {key.removesuffix(".weight_scale"): marker for key in tensors.keys() - weights.keys()}
+    name = save_model(
+        comfyui, "wan", "full.safetensors", tensors, _quantization_metadata=json.dumps({"layers": layers})
+    )
+    (warning,) = comfyui.run(loading(name, precision="int4")).warnings
+    assert "to ComfyUI, because the file keeps them in full precision: blocks.0.self_attn.q" in warning
 
 
 @pytest.fixture

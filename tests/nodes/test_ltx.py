@@ -89,7 +89,7 @@ def test_a_wrong_pin_is_refused_and_a_layer_that_the_file_keeps_in_float_is_name
     }
     mixed[f"model.diffusion_model.{layer}.weight"] = load_file(comfyui.models / FLOAT)[f"{layer}.weight"]
     result = comfyui.run(ltx_graph(save_ltx(comfyui, "ltx-mixed.safetensors", mixed)))
-    assert f"because they are not int8 in a form that its kernels take: {layer}" in result.warnings[0]
+    assert f"because the file keeps them in full precision: {layer}" in result.warnings[0]
     assert relative_error(result.latent(), comfyui.run(ltx_graph(stock=True)).latent()) < 0.05
 
 
