@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .files.checkpoint import Checkpoint, open_checkpoint
+from .files.checkpoint import COMFYUI_PREFIXES, Checkpoint, open_checkpoint
 from .files.model_files import ModelFiles
 from .geometry import Frames, Geometry, Variant
 
@@ -125,5 +125,7 @@ def kind_of(checkpoint: Checkpoint) -> str | None:
     """What a file is that could not be opened as Qwen-Image-2.1. Some diffusion models have these keys too."""
     if (family := family_of(checkpoint)) and family is not QWEN_IMAGE_21:
         return sealed_kind_of(checkpoint) or f"a model of the family {family.name}. Open it with a QuickDiT loader node"
-    matches = (kind for pattern, kind in _KINDS.items() if any(re.search(pattern, key) for key in checkpoint.entries))
+    # An all-in-one file is what its diffusion model is, whatever lies beside that.
+    keys = [key for key in checkpoint.entries if key.startswith(COMFYUI_PREFIXES[0])] or list(checkpoint.entries)
+    matches = (kind for pattern, kind in _KINDS.items() if any(re.search(pattern, key) for key in keys))
     return sealed_kind_of(checkpoint) or next(matches, None)

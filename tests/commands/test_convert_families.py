@@ -154,3 +154,10 @@ def test_each_format_of_a_mixed_file_gets_its_own_reason(model, convert, caplog)
     in_fp8 = {f"{LINEARS[1]}.weight": model[f"{LINEARS[1]}.weight"].to(torch.float8_e4m3fn)}
     convert(quantized(model, LINEARS[:1], "nvfp4") | in_fp8)
     assert "as float8_e4m3fn, which QuickDiT has no kernel for, and as nvfp4, which precision nvfp4" in caplog.text
+
+
+@pytest.mark.parametrize("part", ["vae.decoder.conv_in.weight", "text_encoders.t5xxl.encoder.embed_tokens.weight"])
+def test_another_models_checkpoint_is_not_taken_for_its_vae_or_text_encoder(saved, tmp_path, capsys, part):
+    path = saved({key: torch.ones(2) for key in (f"{PREFIX}joint_blocks.0.x_block.attn.qkv.weight", part)})
+    assert main(["convert", str(path), str(tmp_path / "new.safetensors")]) != 0
+    assert "is not a model of a family that QuickDiT knows" in capsys.readouterr().err

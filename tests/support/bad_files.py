@@ -54,7 +54,7 @@ def bad_files(whole):
 
 
 def other_parts():
-    """Sound files that hold no diffusion model. Only ComfyUI can be sure of that, so they are hashed first."""
+    """Sound files that hold no diffusion model. Only ComfyUI can be sure of that."""
     return [
         (_holding("decoder.conv_in.weight", "encoder.conv_in.weight"), "but a VAE"),
         (_holding("diffusion_model.img_in.lora_A.weight"), "but a LoRA"),
