@@ -99,7 +99,7 @@ def _only_model_in(folder: Path) -> Path:
     if (folder / "transformer").is_dir():  # a whole pipeline
         folder = folder / "transformer"
     files = [x.name for x in folder.iterdir() if not is_macos_sidecar(x.name)]
-    names = {index_name(name) or name for name in files if name.endswith(".safetensors")}
+    names = {index_name(name) or name for name in files if name.lower().endswith(".safetensors")}
     names = names or {name for name in files if name.lower().endswith(GGUF_SUFFIX)}
     if len(names) != 1:
         raise ValueError(f"the folder {folder} holds {len(names)} models. Name the file, or one of its shards")

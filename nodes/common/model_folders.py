@@ -41,7 +41,8 @@ def find_model(unet_name: str) -> Path:
         if parent in (wanted, f"{wanted}/transformer") and wanted and Path(name).parent.name:
             return Path(folder_paths.get_full_path_or_raise(folder, name)).parent
     raise FileNotFoundError(
-        f"{wanted!r} is not in ComfyUI's {FOLDER} folders, nor in {CHECKPOINTS}. Put the file there, or pick another."
+        f"{wanted!r} is not in ComfyUI's {FOLDER} folders, nor among the safetensors files in {CHECKPOINTS}. "
+        f"Put the file in {FOLDER}, or pick another."
     )
 
 

@@ -74,6 +74,7 @@ def test_checkpoints_is_no_way_out_of_the_model_folders_nor_to_a_pickle(comfyui)
     names = ["../beside.safetensors", "..\\beside.safetensors", "..", f"/{outside}", "old.ckpt"]
     for name in (*(f"checkpoints/{name}" for name in names), "checkpoints", "loras/../beside.safetensors"):
         assert "is not in ComfyUI's diffusion_models folders" in comfyui.run(loading(name)).error
+    assert "nor among the safetensors files in checkpoints" in comfyui.run(loading("checkpoints/old.ckpt")).error
 
 
 @pytest.mark.slow

@@ -142,3 +142,9 @@ def test_a_file_that_changes_while_it_is_open_is_refused(saved):
     files = find_files(saved({"x": torch.ones(2)}))
     with pytest.raises(ValueError, match="changed on disk"), open_checkpoint(files):
         saved({"x": torch.ones(3)})
+
+
+def test_a_folders_only_model_is_found_with_a_suffix_in_upper_case(checkpoint, tmp_path):
+    (folder := tmp_path / "folder").mkdir()
+    path = shutil.copy(checkpoint, folder / "MODEL.SAFETENSORS")
+    assert find_files(folder).weights == [path]
