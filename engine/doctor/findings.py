@@ -16,7 +16,16 @@ from ...kernels.selfcheck import KernelFault, attention_check, fault_of, has_cra
 from ..formats import QUANTIZED
 from ..selection import PRECISION_CHOICES, Choices, attention_checks, checked_selection, planned_selection
 
-PACKAGES = ("quickdit", "triton", "triton-windows", "cuda-bindings", "comfy-kitchen", "huggingface_hub", "safetensors")
+PACKAGES = (
+    "quickdit",
+    "triton",
+    "triton-windows",
+    "cuda-bindings",
+    "comfy-kitchen",
+    "huggingface_hub",
+    "safetensors",
+    "gguf",
+)
 PROBLEMS = "Problems"
 Sections = dict[str, list[str]]  # lines by title
 

@@ -204,7 +204,7 @@ def test_json_outputs(outputs):
 
 
 @pytest.mark.parametrize(
-    "package", ["quickdit", "triton", "triton-windows", "cuda-bindings", "comfy-kitchen", "safetensors"]
+    "package", ["quickdit", "triton", "triton-windows", "cuda-bindings", "comfy-kitchen", "safetensors", "gguf"]
 )
 def test_doctors_json_has_the_version_of_a_package(package, outputs):
     """These keys are not in surface.json, since each is there only if its package is."""
