@@ -101,11 +101,16 @@ def _loads_as_floats(checkpoint: Checkpoint, layer: str) -> bool:
     return f"{layer}.weight_scale" not in checkpoint.entries or fails_in_comfyui(checkpoint, layer)
 
 
-def _modulation(checkpoint: Checkpoint, family: Family, narrows_floats: bool) -> dict[str, Target]:
-    """Never in fewer than 8 bits, since 4 add grain. ComfyUI runs it: it has a kernel for products of one row."""
+def _modulation(checkpoint: Checkpoint, family: Family, narrows_floats: bool, keeps_narrow: bool) -> dict[str, Target]:
+    """Never in fewer than 8 bits, since 4 add grain. ComfyUI runs it: it has a kernel for products of one row.
+
+    keeps_narrow: what the file has in FP8 or quantized by GGUF should not grow to 16 bits.
+    """
     targets = {}
     for layer, shape in matrices(checkpoint, family.is_modulation).items():
-        if _is_packed(checkpoint, layer) or (narrows_floats and _loads_as_floats(checkpoint, layer)):
+        is_narrow = checkpoint.options(layer) or checkpoint.is_decoded(f"{layer}.weight")
+        narrows = (narrows_floats or (keeps_narrow and is_narrow)) and _loads_as_floats(checkpoint, layer)
+        if narrows or _is_packed(checkpoint, layer):
             fitting = [kind for kind in (DEFAULT, FinelyRotatedInt8) if not shape[1] % kind.ROTATION]
             if fitting or _is_packed(checkpoint, layer):
                 targets[layer] = Target(shape, fitting[0] if fitting else FloatWeight)
@@ -120,8 +125,6 @@ def _packed_outer_layers(checkpoint: Checkpoint) -> dict[str, Target]:
 
 def plan_layers(checkpoint: Checkpoint, family: Family, precision: Precision, by_name: bool) -> dict[str, Target]:
     """by_name: the user chose the precision, and did not leave it to the file."""
-    return (
-        _packed_outer_layers(checkpoint)
-        | _modulation(checkpoint, family, narrows_floats=by_name and precision.BITS < 8)
-        | _linears(checkpoint, readable_linears(checkpoint, family), precision, by_name)
-    )
+    linears = _linears(checkpoint, readable_linears(checkpoint, family), precision, by_name)
+    modulation = _modulation(checkpoint, family, by_name and precision.BITS < 8, precision.QUANTIZES and bool(linears))
+    return _packed_outer_layers(checkpoint) | modulation | linears

@@ -141,10 +141,11 @@ def test_a_file_with_modulation_in_4_bits_runs_it_in_8(comfyui, precision):
 
 
 @pytest.mark.parametrize("source", ["plain-fp8", "fp8-by-row"])
+@pytest.mark.parametrize("precision", ["int8", "int4"])
 @pytest.mark.slow
-def test_in_4_bits_fp8_modulation_that_comfyui_would_widen_stays_in_8(comfyui, source):
+def test_fp8_modulation_that_comfyui_would_widen_stays_in_8_bits(comfyui, source, precision):
     name, modulation = source_file(comfyui, source), block_linears("flux-1", weights_of(comfyui, "flux-1"), True)
-    job = family_graph("flux-1", name, precision="int4")
+    job = family_graph("flux-1", name, precision=precision)
     layers = quantized_layers(comfyui, job)
     assert {layers.get(layer) for layer in modulation} == {"int8"}
     expected = on_stock(comfyui, "flux-1", float_file(comfyui, "flux-1"))

@@ -24,13 +24,18 @@ def header_of(family):
     return {"config": json.dumps({"transformer": row.config})} if row.config_in_header else {}
 
 
-def gguf_and_decoded(comfyui, family):
+def gguf_and_decoded(comfyui, family, modulation="BF16"):
     """With every quirk at once: mixed types, quantized norms, changed shapes, a prefix, and a VAE beside the model."""
     kinds, prefix = itertools.cycle(["Q4_K", "Q5_K", "Q6_K", "Q8_0", "BF16"]), "model.diffusion_model."
     weights = {prefix + key: x for key, x in weights_of(comfyui, family).items()} | {"vae.decoder.a": torch.ones(32)}
-    path, metadata = comfyui.models / f"{family}.gguf", header_of(family) | {"general.architecture": "pig"}
-    decoded = write_gguf(path, weights, lambda _, x: next(kinds) if x.ndim == 2 else "Q8_0", metadata, as_in_cpp)
-    return path.name, family_jobs.save_model(comfyui, family, f"{family}-decoded.safetensors", decoded)
+    stem, metadata = f"{family}-{modulation}", header_of(family) | {"general.architecture": "pig"}
+    fixed = {f"{prefix}{x}.weight": modulation for x in block_linears(family, weights_of(comfyui, family), True)}
+
+    def kind(key, x):
+        return fixed.get(key) or (next(kinds) if x.ndim == 2 else "Q8_0")
+
+    decoded = write_gguf(comfyui.models / f"{stem}.gguf", weights, kind, metadata, as_in_cpp)
+    return f"{stem}.gguf", family_jobs.save_model(comfyui, family, f"{stem}-decoded.safetensors", decoded)
 
 
 @pytest.mark.parametrize("family", [pytest.param(x, marks=[] if x == "wan" else pytest.mark.slow) for x in TINY])
@@ -51,10 +56,11 @@ def test_each_family_is_stock_in_exact_and_any_int8_model_under_auto(comfyui, fa
 
 
 @pytest.mark.slow
-def test_in_4_bits_the_modulation_takes_8(comfyui):
-    name, _ = gguf_and_decoded(comfyui, family := "qwen-image")
-    weights, job = weights_of(comfyui, family), family_graph(family, name, precision="int4")
-    expected = dict.fromkeys(block_linears(family, weights), "int4")
+@pytest.mark.parametrize("precision, modulation", [("int4", "BF16"), ("int8", "Q4_K")])
+def test_modulation_takes_8_bits_if_the_precision_or_the_file_has_fewer(comfyui, precision, modulation):
+    name, _ = gguf_and_decoded(comfyui, family := "qwen-image", modulation)
+    weights, job = weights_of(comfyui, family), family_graph(family, name, precision=precision)
+    expected = dict.fromkeys(block_linears(family, weights), precision)
     expected |= dict.fromkeys(block_linears(family, weights, modulation=True), "int8")
     assert family_jobs.quantized_layers(comfyui, job) == expected
     assert comfyui.run(job).latent().isfinite().all()
