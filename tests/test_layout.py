@@ -13,7 +13,7 @@ import pytest
 from quickdit.engine.formats import QUANTIZED
 
 ROOT = Path(__file__).resolve().parents[1]
-PRODUCT = ("kernels", "engine", "demo", "commands", "nodes")
+PRODUCT = ("kernels", "engine", "demo", "commands", "nodes", "pipeline")
 NEW_PRECISION = """
 from dataclasses import dataclass
 
@@ -49,6 +49,18 @@ def test_memory_and_files_know_no_model():
     for path, tree in trees("engine/memory", "engine/files", "engine/formats", "engine/doctor"):
         assert not imported(tree) & {"qwen_image21", "families"}, path
         assert not re.search("qwen|ltx|transformer_blocks|txt_in|patchify", ast.unparse(tree), re.I), path
+
+
+def test_only_the_pipeline_imports_diffusers_and_ray():
+    """And the demo's training."""
+    optional = {"diffusers", "peft", "accelerate", "ray"}
+    importing = {path for path, tree in trees(*PRODUCT) if imported(tree) & optional}
+    assert {path for path in importing if not path.startswith("pipeline/")} == {"demo/train.py"}
+
+
+def test_imports_go_one_way_from_the_pipeline():
+    assert [path for path, tree in trees("nodes", "engine", "kernels") if "pipeline" in imported(tree)] == []
+    assert [path for path, tree in trees("pipeline") if imported(tree) & {"nodes", "comfy"}] == []
 
 
 def test_only_the_benchmarks_tests_import_it():

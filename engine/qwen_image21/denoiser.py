@@ -41,6 +41,7 @@ class Denoiser:
         """`weights` holds the outer layers, then each block."""
         self.config, self.weights, self.ops, self.selection, self.dtype = config, weights, ops, selection, dtype
         self.layers, self.expects_calls = NamedLayers(config, weights), False
+        self.rounds_sigma_twice = True
 
     @property
     def device(self) -> torch.device:
@@ -165,7 +166,8 @@ class Denoiser:
     ) -> Tensor:
         outer = self.layers.outer()
         with self.layers.blocks() as blocks, prefix.key_segments.in_order() as key_segments:
-            x, (modulation, final_scale) = outer.embed_image(latent), outer.modulate(outer.embed_time(sigma))
+            x = outer.embed_image(latent)
+            modulation, final_scale = outer.modulate(outer.embed_time(sigma, self.rounds_sigma_twice))
             for block, weights in enumerate(blocks):
                 attend = partial(
                     attend_from_target, ops, self.in_block(attending, block), next(key_segments, None), block

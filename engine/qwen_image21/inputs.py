@@ -26,6 +26,7 @@ class Prompt:
     references: tuple[Tensor, ...]  # each [channels, h, w]
     slots: tuple[int, ...]
     target: Size
+    shifts: bool = True  # a reference of the other parity, as ComfyUI does
 
     @cached_property
     def tokens(self) -> int:
@@ -38,13 +39,13 @@ class Prompt:
         Of the target's size only the parity counts, and only for references.
         """
         tensors, parity = (self.context, *self.references), [side % 2 for side in self.target if self.references]
-        signature = self.slots, parity, self.mask.numpy().tobytes(), [(x.shape, x.dtype) for x in tensors]
+        signature = self.slots, parity, self.shifts, self.mask.numpy().tobytes(), [(x.shape, x.dtype) for x in tensors]
         flat = [x.detach().to(self.context.device).reshape(-1).contiguous() for x in tensors]
         return signature, torch.cat([x.view(torch.uint8) for x in flat if len(x)] or [self.mask[:0].byte()])
 
     def lay_out(self) -> tuple[list[Segment], Tensor]:
         sizes = [(reference.shape[1], reference.shape[2]) for reference in self.references]
-        return lay_out(self.mask, sizes, self.slots, self.target)
+        return lay_out(self.mask, sizes, self.slots, self.target, self.shifts)
 
 
 def check_batch(batch: int) -> None:

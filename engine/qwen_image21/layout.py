@@ -27,7 +27,9 @@ def image_positions(start: int, size: Size, target: Size) -> Tensor:
     return torch.cartesian_prod(first, *(i + (len(i) % 2 - t % 2) / 2 for i, t in zip(indices, target, strict=True)))
 
 
-def lay_out(mask: Tensor, sizes: Sequence[Size], slots: Sequence[int], target: Size) -> tuple[list[Segment], Tensor]:
+def lay_out(
+    mask: Tensor, sizes: Sequence[Size], slots: Sequence[int], target: Size, shifts: bool = True
+) -> tuple[list[Segment], Tensor]:
     """The prefix's segments and the target's positions, for a text `mask` [T] on the CPU.
 
     Masked text is left out, since nothing attends to it, but it still advances the position.
@@ -39,7 +41,8 @@ def lay_out(mask: Tensor, sizes: Sequence[Size], slots: Sequence[int], target: S
             segments.append(Segment((position + kept).float()[:, None].expand(-1, 3), text=text_start + kept))
         position, text_start = position + slot - text_start, slot
         if index < len(sizes):
-            segments.append(Segment(image_positions(position, sizes[index], target), reference=index))
+            positions = image_positions(position, sizes[index], target if shifts else sizes[index])
+            segments.append(Segment(positions, reference=index))
             position += max(sizes[index])
     return segments, image_positions(position, target, target)
 

@@ -11,7 +11,7 @@ from ...kernels.gpu import available_bytes
 from ..log import logger
 from .attention import Attending
 from .denoiser import Denoiser, RowPrefix
-from .inputs import check_batch, check_shape, split_prompts, split_sigmas
+from .inputs import Prompt, check_batch, check_shape, split_prompts, split_sigmas
 from .prefix_cache import PrefixCache
 
 
@@ -35,6 +35,7 @@ class Model:
         self._denoiser, self._attending = denoiser, Attending(denoiser.selection.attention)
         self._planned_for: object = None
         self._told: set[str] = set()
+        self._streams_by_choice = False
 
     def __repr__(self) -> str:
         return f"<{self._denoiser.describe(self._attending.kind)}>"
@@ -42,6 +43,8 @@ class Model:
     def _spare_bytes(self, tokens: int) -> float:
         """Of VRAM, once a pass over that many tokens has what it needs."""
         denoiser = self._denoiser
+        if self._streams_by_choice:
+            return -math.inf
         if denoiser.device.type != "cuda":
             return math.inf
         return available_bytes(denoiser.device) - denoiser.working_bytes(tokens, self._attending.kind)
@@ -67,10 +70,12 @@ class Model:
         slots: the text index before which each reference goes. Those without one go after the text.
         mask: [B, T], true where a token counts.
         """
-        weights, cache = self._denoiser.weights, PrefixCache(self._denoiser)
         check_batch(len(context) if isinstance(context, Tensor) and context.ndim else 0)
         prompts = split_prompts(self._denoiser.config, context, target, references, slots, mask)
-        longest = max(prompts, key=lambda prompt: prompt.tokens)
+        return self._prefix_for(prompts, PrefixCache(self._denoiser))
+
+    def _prefix_for(self, prompts: Sequence[Prompt], cache: PrefixCache) -> Prefix:
+        weights, longest = self._denoiser.weights, max(prompts, key=lambda prompt: prompt.tokens)
         tokens = max(longest.tokens, math.prod(longest.target))
         self._fit_weights(tokens, self._denoiser.empty_prefix(longest, self._attending.kind).slots_if_streamed)
 
@@ -79,9 +84,8 @@ class Model:
 
         rows = [cache.prefix_for(prompt, self._attending, room, lambda: None) for prompt in prompts]
         self._planned_for = _needs_of(rows)
-        for notice in (
-            notice for blocks in (weights, *(row.key_segments for row in rows)) for notice in blocks.notices()
-        ):
+        placed = weights, *(row.key_segments for row in rows)
+        for notice in (notice for blocks in placed for notice in blocks.notices(self._streams_by_choice)):
             if notice not in self._told:
                 self._told.add(notice)
                 logger.warning(notice)

@@ -69,11 +69,11 @@ class OuterLayers(Tensors):
             for s in segments
         ]
 
-    def embed_time(self, sigma: Tensor | float) -> Tensor:
-        """A scalar noise level -> [width]."""
+    def embed_time(self, sigma: Tensor | float, rounds_twice: bool = True) -> Tensor:
+        """A scalar noise level -> [width]. ComfyUI rounds it twice, and diffusers' model once."""
         sigma = torch.as_tensor(sigma, dtype=torch.float32, device=self.time_in.device)
         dtype, half = self.time_in.dtype, TIME_FEATURES // 2
-        time = ((sigma * 1000).to(dtype) / 1000).float()  # rounded twice, as ComfyUI does
+        time = ((sigma * 1000).to(dtype) / 1000 if rounds_twice else sigma.to(dtype)).float()
         angles = (
             1000
             * time

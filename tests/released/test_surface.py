@@ -1,7 +1,8 @@
 """What was written against a release keeps working: the surface may grow, and nothing in it may go or change.
 
-`surface.json` is what the readers below gave for the first release, 7c9a1db, plus the loaders' precision `comfyui`.
-It maps each thing to its parts, and each part to its facts. A release adds to it. Never edit it to make a test pass.
+`surface.json` is what the readers below gave for the first release, 7c9a1db, plus the loaders' precision `comfyui`
+and `load_transformer`. It maps each thing to its parts, and each part to its facts. A release adds to it. Never edit
+it to make a test pass.
 """
 
 import argparse
@@ -19,7 +20,7 @@ from unittest import mock
 import pytest
 import torch
 
-from quickdit import cli, engine, kernels
+from quickdit import cli, engine, kernels, pipeline
 from quickdit.demo import MODEL_PATH
 
 RELEASED = json.loads(Path(__file__).with_name("surface.json").read_bytes())
@@ -152,7 +153,7 @@ def python_names():
     """What docs/python.md exports, and the objects that those return."""
     found = {
         f"{package.__name__}.{name}": parameters(getattr(package, name))
-        for package in (engine, kernels)
+        for package in (engine, kernels, pipeline)
         for name in package.__all__
     }
     workspace = kernels.attention_workspace(1, 1, 1, 1, 64)

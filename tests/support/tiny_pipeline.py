@@ -67,3 +67,20 @@ def save_tiny_pipeline(folder: Path) -> Path:
         scheduler = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
         QwenImage21Pipeline(scheduler, vae, _text_encoder(processor), processor, transformer).save_pretrained(folder)
     return folder
+
+
+def open_pipeline(folder: Path, **options) -> QwenImage21Pipeline:
+    pipe = QwenImage21Pipeline.from_pretrained(folder, **options)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def draw(pipe: QwenImage21Pipeline, prompt="a red fox", **options) -> torch.Tensor:
+    """[B, 4, 64, 96], from 0 to 1, always from the same noise."""
+    defaults = {"height": 64, "width": 96, "num_inference_steps": 3, "output_resolution": 64, "output_type": "pt"}
+    return pipe(prompt, generator=torch.Generator().manual_seed(0), **defaults | options).images
+
+
+def distance(a: torch.Tensor, b: torch.Tensor) -> float:
+    assert a.shape == b.shape
+    return (a.float().cpu() - b.float().cpu()).abs().max().item()

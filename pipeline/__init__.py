@@ -1,0 +1,31 @@
+"""QuickDiT in diffusers. Importing this package does not import diffusers, which is an optional extra."""
+
+import os
+from typing import TYPE_CHECKING
+
+import torch
+
+from ..engine.files.model_files import typed_path
+from ..engine.qwen_image21.loading import load_denoiser
+
+if TYPE_CHECKING:
+    from .transformer import QuickDiTTransformer
+
+__all__ = ["load_transformer"]
+
+
+def load_transformer(
+    path: str | os.PathLike[str],
+    precision: str = "auto",
+    attention: str = "auto",
+    device: torch.device | str | None = None,
+    dtype: torch.dtype | None = None,
+    sha256: str | None = None,
+) -> "QuickDiTTransformer":
+    """A `transformer=` for diffusers' `QwenImage21Pipeline`. The arguments are those of `quickdit.engine.load`."""
+    try:
+        from .transformer import QuickDiTTransformer
+    except ImportError as error:
+        advice = 'Install them with: pip install "quickdit[pipeline]"'
+        raise ImportError(f"QuickDiT needs diffusers and its libraries for this ({error}). {advice}") from error
+    return QuickDiTTransformer(load_denoiser(typed_path(path), precision, attention, device, dtype, sha256=sha256))
