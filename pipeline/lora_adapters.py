@@ -86,9 +86,9 @@ class TakesLoras:
             adapters.known(name)
         elif name in adapters.loaded:
             raise ValueError(f"QuickDiT already has a LoRA named {name!r}. Choose another adapter_name.")
-        adapters.loaded[name] = read_lora(tensors, metadata, self._denoiser.config)
+        adapters.loaded[name], adapters.strengths[name] = read_lora(tensors, metadata, self._denoiser.config), 1.0
         if not hotswap:
-            adapters.strengths[name], adapters.active = 1.0, [name]  # as in PEFT, only the newest is active
+            adapters.active = [name]  # as in PEFT, only the newest is active
 
     def set_adapters(self, adapter_names: str | Sequence[str], weights: Any = None) -> None:
         names = self._adapters.known(adapter_names)
