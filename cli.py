@@ -6,14 +6,19 @@ import logging
 import sys
 from collections.abc import Sequence
 
+import torch
 from PIL import Image
 
+from . import __version__
 from .commands import convert, doctor, download, generate, plan, verify
 from .kernels.selfcheck import KernelFault
 
 __all__: list[str] = []
 
-USERS_MISTAKES = (OSError, ValueError, FloatingPointError, KernelFault, Image.DecompressionBombError)
+USERS_MISTAKES = (
+    *(OSError, ValueError, FloatingPointError, ModuleNotFoundError),
+    *(KernelFault, torch.OutOfMemoryError, Image.DecompressionBombError),
+)
 
 
 def tolerate_narrow_encodings() -> None:
@@ -24,6 +29,7 @@ def tolerate_narrow_encodings() -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="quickdit", description="Qwen-Image-2.1 on fused quantized kernels.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (generate, download, verify, convert, doctor, plan):
         command = commands.add_parser(module.__name__.split(".")[-1], help=module.__doc__, description=module.__doc__)

@@ -19,6 +19,7 @@ from ..engine.families import QWEN_IMAGE_21, open_model_file
 from ..engine.files.layer_reader import LayerReader
 from ..engine.files.model_files import ModelFiles, find_files, typed_path
 from ..engine.formats import DEFAULT, QUANTIZED
+from ..engine.log import in_one_line
 from ..engine.qwen_image21.benchmark.stock import Stock, has_int8_attention
 from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
 from ..engine.qwen_image21.config import Config, check_quantizable, read_config
@@ -80,7 +81,7 @@ def _openers(files: ModelFiles, config: Config, precisions: Sequence[str], devic
 
 
 def _failed(error: Exception) -> Outcome:
-    return Outcome("out of memory" if isinstance(error, torch.OutOfMemoryError) else " ".join(str(error).split()))
+    return Outcome("out of memory" if isinstance(error, torch.OutOfMemoryError) else in_one_line(error))
 
 
 def _outcome(model: Stock | _Ours, job: Job) -> Outcome:

@@ -4,14 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..engine.files.model_files import typed_path
 from ..engine.hub import catalog
 from ..engine.hub.download import CANCELLED, fetch
 from ..engine.hub.source import from_catalog, from_fields
+from .arguments import add_models_folder
 from .bars import byte_bar
-
-_ROOT = Path(__file__).absolute().parents[1]
-_MODELS = _ROOT.parents[1] / "models" if _ROOT.parent.name == "custom_nodes" else Path("models")
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +18,19 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", nargs="?", default="", help="its path in the repo")
     parser.add_argument("--revision", default="", help="the commit's 40 hexadecimal digits")
     parser.add_argument("--sha256", default="", help="the file's hash")
-    parser.add_argument("--models", type=typed_path, default=_MODELS, help="ComfyUI's folder (default: %(default)s)")
+    add_models_folder(parser)
+
+
+def fetch_into(models: Path, download: catalog.Download) -> Path:
+    if not (path := models / download.target).exists():
+        print(download.announcement, file=sys.stderr)
+    try:
+        with byte_bar(path.name[:40]) as on_progress:
+            fetch(download, path, on_progress)
+    except KeyboardInterrupt:
+        print(CANCELLED, file=sys.stderr)
+        raise
+    return path
 
 
 def run(args: argparse.Namespace) -> None:
@@ -33,12 +42,4 @@ def run(args: argparse.Namespace) -> None:
         download = from_fields(args.source, args.file, args.revision, args.sha256)
     else:
         download = from_catalog(args.source, args.sha256)
-    if not (path := args.models / download.target).exists():
-        print(download.announcement, file=sys.stderr)
-    try:
-        with byte_bar(path.name[:40]) as on_progress:
-            fetch(download, path, on_progress)
-    except KeyboardInterrupt:
-        print(CANCELLED, file=sys.stderr)
-        raise
-    print(f"{download.sha256}  {path}")
+    print(f"{download.sha256}  {fetch_into(args.models, download)}")

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 from typing import Any
 
 import torch
@@ -22,17 +21,10 @@ from ..engine.selection import Selection, parse_choices, planned_selection
 from ..kernels import attention_workspace
 from ..kernels.attention.workspace import HEAD_DIMS, LONGEST
 from ..kernels.gpu import OLDEST_GENERATION, tuning_for
-from .arguments import add_precision_and_attention, integer
+from .arguments import add_precision_and_attention, integer, size
 
-SHORTEST_SIDE, MOST_FRAMES = 16, 100_000
+MOST_FRAMES = 100_000
 PUBLISHED = ("qwen-image-2.1", "ltx-2.5")
-
-
-def _size(text: str) -> tuple[int, int]:
-    sides = re.fullmatch(r"\s*(\d{1,6})\s*(?:[x*\N{MULTIPLICATION SIGN}]\s*(\d{1,6})\s*)?", text.lower())
-    if not sides or min(width := int(sides[1]), height := int(sides[2] or sides[1])) < SHORTEST_SIDE:
-        raise argparse.ArgumentTypeError(f"must be a size in pixels, such as 1024 or 1280x720, not {text!r}")
-    return width, height
 
 
 def _generation(text: str) -> int:
@@ -52,10 +44,10 @@ def describe(parser: argparse.ArgumentParser) -> None:
     model = kinds.add_parser("model", help="weights, prompt cache and activations of a picture or a clip")
     model.add_argument("file", nargs="?", type=typed_path, help="a model of any family that QuickDiT knows")
     model.add_argument("--model", type=str.lower, choices=PUBLISHED, help=f"without a file (default: {PUBLISHED[0]})")
-    model.add_argument("--size", type=_size, default="1024", help="in pixels, such as 1280x720 (default: 1024)")
+    model.add_argument("--size", type=size, default="1024", help="in pixels, such as 1280x720 (default: 1024)")
     model.add_argument("--frames", type=integer(1, MOST_FRAMES), default=1, help="of a clip (default: %(default)s)")
     model.add_argument("--references", type=integer(0, MAX_REFERENCES), default=0)
-    model.add_argument("--reference-size", type=_size, help="default: the picture's")
+    model.add_argument("--reference-size", type=size, help="default: the picture's")
     model.add_argument("--text-tokens", type=integer(0, LONGEST), default=256, help="default: %(default)s")
     add_precision_and_attention(model)
     model.set_defaults(plan=_model)

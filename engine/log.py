@@ -14,5 +14,9 @@ def some(names: Iterable[object]) -> str:
     return ", ".join(listed[:3]) + (f" and {len(listed) - 3} more" if len(listed) > 3 else "")
 
 
+def in_one_line(error: Exception) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
 def unreported(done: int, total: int) -> None:
     pass

@@ -1,4 +1,4 @@
-"""QuickDiT in diffusers. Importing this package does not import diffusers, which is an optional extra."""
+"""Pictures without ComfyUI. diffusers and Ray are optional extras, which importing this package does not need."""
 
 import os
 from typing import TYPE_CHECKING
@@ -7,6 +7,7 @@ import torch
 
 from ..engine.files.model_files import typed_path
 from ..engine.qwen_image21.loading import load_denoiser
+from .extras import require_extra
 
 if TYPE_CHECKING:
     from .transformer import QuickDiTTransformer
@@ -23,9 +24,7 @@ def load_transformer(
     sha256: str | None = None,
 ) -> "QuickDiTTransformer":
     """A `transformer=` for diffusers' `QwenImage21Pipeline`. The arguments are those of `quickdit.engine.load`."""
-    try:
-        from .transformer import QuickDiTTransformer
-    except ImportError as error:
-        advice = 'Install them with: pip install "quickdit[pipeline]"'
-        raise ImportError(f"QuickDiT needs diffusers and its libraries for this ({error}). {advice}") from error
+    require_extra("pipeline")
+    from .transformer import QuickDiTTransformer
+
     return QuickDiTTransformer(load_denoiser(typed_path(path), precision, attention, device, dtype, sha256=sha256))

@@ -15,7 +15,6 @@ from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.layout import AXES
 from ..engine.qwen_image21.model import Prefix
 from ..engine.selection import COMPUTE_DTYPES
-from ..kernels.gpu import name_of
 from .lasting_model import LastingModel
 from .lora import Lora, edits_of
 from .lora_adapters import Adapters, TakesLoras, checked_strength
@@ -59,16 +58,6 @@ class QuickDiTTransformer(Refusals, TakesLoras, QwenImage21Transformer2DModel):
 
     def __repr__(self) -> str:
         return f"<QuickDiT's transformer: {self._denoiser.describe(self._denoiser.selection.attention)}>"
-
-    def _what_runs(self) -> dict[str, str]:
-        denoiser = self._denoiser
-        return {
-            "precision": denoiser.selection.precision.NAME,
-            "attention": denoiser.selection.attention,
-            "dtype": str(denoiser.dtype).removeprefix("torch."),
-            "operations": denoiser.ops.name,
-            "device": name_of(denoiser.device) if denoiser.device.type == "cuda" else denoiser.device.type,
-        }
 
     def forward(
         self,

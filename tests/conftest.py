@@ -92,6 +92,14 @@ def sharded(oracle, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def tiny_pipeline(tmp_path_factory):
+    """Its folder."""
+    from quickdit.tests.support.tiny_pipeline import save_tiny_pipeline
+
+    return save_tiny_pipeline(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
 def comfyui_path():
     if "COMFYUI_PATH" not in os.environ:
         pytest.fail("Set COMFYUI_PATH to a ComfyUI checkout, or run scripts/test.py, which fetches one.")

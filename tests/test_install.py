@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from quickdit.cli import main
 from quickdit.tests.support.judge import describe
 
 ROOT = Path(__file__).resolve().parents[1]
-PRODUCT = ("commands", "demo", "engine", "kernels", "nodes")
+PRODUCT = ("commands", "demo", "engine", "kernels", "nodes", "pipeline")
 
 
 def pip(*arguments):
@@ -31,7 +32,7 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git URL", marks=pytest.mark.slow)])
-def test_an_installed_copy_is_whole_and_draws(repository, tmp_path, source):
+def test_an_installed_copy_is_whole_and_draws(repository, tiny_pipeline, pytestconfig, tmp_path, source):
     site, package = tmp_path / "site", f"git+{repository.as_uri()}"
     if source == "wheel":
         pip("wheel", "--wheel-dir", tmp_path, repository)
@@ -46,3 +47,8 @@ def test_an_installed_copy_is_whole_and_draws(repository, tmp_path, source):
     command = shutil.which("quickdit", path=site / "bin")
     subprocess.run([command, "generate", "a red circle on a black background", "--steps", "12"], check=True, **options)
     assert describe(np.array(Image.open(tmp_path / "out.png")) / 255) == ("red", "circle", "black")
+    if pytestconfig.getoption("--slow"):
+        request = ["generate", "a red fox", "--model", str(tiny_pipeline), "--size", "64", "--steps", "2", "-o"]
+        subprocess.run([command, *request, "fox.png"], check=True, **options)
+        assert main([*request, str(tmp_path / "expected.png")]) == 0
+        assert np.abs(np.int16(Image.open(tmp_path / "fox.png")) - Image.open(tmp_path / "expected.png")).max() <= 1

@@ -7,19 +7,30 @@ from pathlib import Path
 import pytest
 import torch
 
-from quickdit import engine, kernels
+from quickdit import cli, engine, kernels
+from quickdit.pipeline import extras
 
 tomllib = pytest.importorskip("tomllib")  # Python 3.11 and newer
 
 ROOT = Path(__file__).resolve().parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))
-LAYERS = ["kernels", "engine", "demo", "commands", "nodes"]  # each may import those before it
+LAYERS = ["kernels", "engine", "demo", "pipeline", "commands", "nodes"]  # each may import those before it
 COMFYUI_MODULES = ("comfy", "folder_paths", "server", "nodes")
 
 
 def test_the_wheel_lists_every_subpackage():
     found = {".".join(path.parent.relative_to(ROOT).parts) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
     assert set(PROJECT["tool"]["setuptools"]["packages"]) == {"quickdit", *(f"quickdit.{name}" for name in found)}
+
+
+def test_the_version_and_the_extras_are_those_of_the_wheel(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--version"])
+    assert capsys.readouterr().out == f"quickdit {PROJECT['project']['version']}\n"
+    for extra, modules in extras.MODULES.items():
+        assert (
+            tuple(re.match(r"\w+", line)[0] for line in PROJECT["project"]["optional-dependencies"][extra]) == modules
+        )
 
 
 def test_requirements_are_the_dependencies_without_torch():
@@ -32,7 +43,8 @@ def test_imports_go_one_way(layer):
     for path in (ROOT / layer).rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.level == len(path.relative_to(ROOT).parts):
-                assert node.module.split(".")[0] in LAYERS[: LAYERS.index(layer)], path
+                imported = (node.module or node.names[0].name).split(".")[0]
+                assert imported in ["__version__", *LAYERS[: LAYERS.index(layer)]], path
             elif isinstance(node, ast.Import) or (isinstance(node, ast.ImportFrom) and not node.level):
                 names = [node.module] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
                 forbidden = ("quickdit", *(() if layer == "nodes" else COMFYUI_MODULES))
@@ -52,7 +64,11 @@ def test_only_the_promised_names_are_exported_and_the_manual_has_each():
 def test_nothing_else_is_public(checkpoint):
     exporters = [path for layer in [*LAYERS, "bench"] for path in (ROOT / layer).rglob("*.py")] + [*ROOT.glob("*.py")]
     exporters = [path for path in exporters if re.search(r"^__all__(?!.* = \[\]$)", path.read_text("utf-8"), re.M)]
-    assert set(exporters) == {ROOT / "engine" / "__init__.py", ROOT / "kernels" / "__init__.py"}
+    assert set(exporters) == {
+        ROOT / "engine" / "__init__.py",
+        ROOT / "kernels" / "__init__.py",
+        ROOT / "pipeline" / "__init__.py",
+    }
     model = engine.load(checkpoint, "exact", device="cpu")
     prefix = model.prefill(torch.ones(1, 2, 48), (2, 3))
     assert [name for name in dir(model) + dir(prefix) if not name.startswith("_")] == ["prefill", "step"]

@@ -37,6 +37,15 @@ class Download(NamedTuple):
         return f"Downloading {self.file}, under the {self.licence or 'licence'} of https://huggingface.co/{self.repo}"
 
 
+class Pipeline(NamedTuple):
+    """A repo in diffusers' layout."""
+
+    repo: str
+    revision: str
+    licence: str
+    transformer: str  # the download that stands in for its own
+
+
 @cache
 def _data() -> dict[str, Any]:
     return json.loads(DATA.read_bytes())
@@ -68,6 +77,14 @@ def downloads() -> dict[str, Download]:
                 continue
             entries[name] = Download(repo["repo"], repo["revision"], str(path), pin, target, repo["licence"])
     return entries
+
+
+def pipelines() -> dict[str, Pipeline]:
+    return {
+        repo["repo"].split("/")[1].lower(): Pipeline(*(repo[field] for field in Pipeline._fields))
+        for repo in _data()["current"]
+        if "transformer" in repo
+    }
 
 
 def identify(digests: Collection[str]) -> Known | None:

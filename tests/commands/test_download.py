@@ -15,20 +15,12 @@ from safetensors.torch import save
 from quickdit.cli import main
 from quickdit.engine.hub import catalog
 from quickdit.engine.hub.atomic_write import sole_writer
-from quickdit.tests.support.fake_hub import REPO, REVISION, FakeHub, folder_pin, sha256, write_catalog
+from quickdit.tests.support.fake_hub import REPO, REVISION, FakeHub, aim_at, folder_pin, sha256, write_catalog
 from quickdit.tests.support.gguf_files import write_gguf
 
 NAME = "model.safetensors"
 # Half of it is more than one of the library's chunks.
 CONTENT = save({"a": torch.arange(6_000_000, dtype=torch.int32)})
-
-
-def aim_at(url, monkeypatch):
-    """HF_ENDPOINT is read only at import."""
-    monkeypatch.setattr(
-        "quickdit.engine.hub.download.hf_hub_url",
-        lambda repo, file, revision: f"{url}/{repo}/resolve/{revision}/{file}",
-    )
 
 
 @pytest.fixture

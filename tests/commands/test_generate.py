@@ -45,8 +45,8 @@ def test_a_16_bit_grey_reference_is_read_as_its_8_bit_copy(tmp_path, name, has_a
     for values, step in ((grey.astype(np.uint8), 1), (grey * 257, 257)):
         Image.fromarray(values).save(tmp_path / name, **{"transparency": 100 * step} if has_alpha else {})
         options = ["--reference", str(tmp_path / name), "-o", str(tmp_path / "out.png"), "--steps", "1"]
-        assert main(["generate", "make it red", *options]) == 0
-        results.append((tmp_path / "out.png").read_bytes())
+        assert main(["generate", *options, "make it red"]) == 0
+        results.append(Image.open(tmp_path / "out.png").tobytes())
     assert results[0] == results[1]
 
 

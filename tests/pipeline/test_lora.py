@@ -6,7 +6,7 @@ from diffusers import QwenImage21Pipeline
 from safetensors.torch import save_file
 
 from quickdit.pipeline import load_transformer
-from quickdit.tests.support.tiny_pipeline import distance, draw, open_pipeline, save_tiny_pipeline
+from quickdit.tests.support.tiny_pipeline import distance, draw, open_pipeline
 
 BOUND, VISIBLE, RANK = 1e-3, 3e-2, 4
 BLOCK_LAYERS = ["transformer_blocks.0.attn.to_k", "transformer_blocks.1.attn.to_out.0"]
@@ -14,19 +14,14 @@ MLP = [f"transformer_blocks.0.img_mlp.{name}" for name in ("gate_layer", "proj",
 OUTER_LAYERS = ["img_in", "txt_in.in_layer", "modulation.1", "proj_out"]
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny_pipeline(tmp_path_factory.mktemp("tiny"))
+@pytest.fixture
+def theirs(tiny_pipeline):
+    return open_pipeline(tiny_pipeline)
 
 
 @pytest.fixture
-def theirs(folder):
-    return open_pipeline(folder)
-
-
-@pytest.fixture
-def ours(folder, theirs):
-    transformer = load_transformer(folder / "transformer", "exact", device="cpu")
+def ours(tiny_pipeline, theirs):
+    transformer = load_transformer(tiny_pipeline / "transformer", "exact", device="cpu")
     return QwenImage21Pipeline(**theirs.components | {"transformer": transformer})
 
 
@@ -137,8 +132,10 @@ def test_a_fused_mlp_has_the_gates_first(ours, theirs, lora):
     assert distance(latents(ours), latents(theirs)) < BOUND
 
 
-def test_int8_takes_a_lora(folder, theirs, lora):
-    ours = open_pipeline(folder, transformer=load_transformer(folder / "transformer", "int8", device="cpu"))
+def test_int8_takes_a_lora(tiny_pipeline, theirs, lora):
+    ours = open_pipeline(
+        tiny_pipeline, transformer=load_transformer(tiny_pipeline / "transformer", "int8", device="cpu")
+    )
     plain = latents(ours)
     for pipe in (ours, theirs):
         pipe.load_lora_weights(lora([*BLOCK_LAYERS, *MLP]))

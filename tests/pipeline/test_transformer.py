@@ -14,9 +14,10 @@ from PIL import Image
 
 from quickdit.engine.qwen_image21.outer_layers import OuterLayers
 from quickdit.pipeline import load_transformer
+from quickdit.pipeline.renderer import what_runs
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import CONTEXT_DIM
-from quickdit.tests.support.tiny_pipeline import distance, draw, open_pipeline, save_tiny_pipeline
+from quickdit.tests.support.tiny_pipeline import distance, draw, open_pipeline
 
 BOUND, VISIBLE = 1e-3, 3e-2
 
@@ -29,19 +30,16 @@ RED, BLUE, GREEN = picture([190, 0, 0], (64, 64)), picture([0, 0, 190], (32, 128
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny_pipeline(tmp_path_factory.mktemp("tiny"))
+def theirs(tiny_pipeline):
+    return open_pipeline(tiny_pipeline)
 
 
 @pytest.fixture(scope="module")
-def theirs(folder):
-    return open_pipeline(folder)
-
-
-@pytest.fixture(scope="module")
-def ours(folder):
+def ours(tiny_pipeline):
     """Shared, so that a prefix that an earlier test left must not be taken for another's."""
-    return open_pipeline(folder, transformer=load_transformer(folder / "transformer", "exact", device="cpu"))
+    return open_pipeline(
+        tiny_pipeline, transformer=load_transformer(tiny_pipeline / "transformer", "exact", device="cpu")
+    )
 
 
 def negate(name):
@@ -83,27 +81,29 @@ def test_with_the_cache_a_callbacks_prompt_is_ignored_as_in_diffusers(ours, thei
     assert distance(draw(ours, **negate("prompt_embeds")), draw(theirs, **negate("prompt_embeds"))) < BOUND
 
 
-def test_the_constructor_takes_it_and_a_folder_needs_no_other(folder, theirs, tmp_path):
-    transformer, expected = load_transformer(folder / "transformer", "exact", device="cpu"), draw(theirs)
-    shutil.copytree(folder, tmp_path / "rest", ignore=shutil.ignore_patterns("transformer"))
+def test_the_constructor_takes_it_and_a_folder_needs_no_other(tiny_pipeline, theirs, tmp_path):
+    transformer, expected = load_transformer(tiny_pipeline / "transformer", "exact", device="cpu"), draw(theirs)
+    shutil.copytree(tiny_pipeline, tmp_path / "rest", ignore=shutil.ignore_patterns("transformer"))
     built = QwenImage21Pipeline(**theirs.components | {"transformer": transformer})
     for pipe in (built, open_pipeline(tmp_path / "rest", transformer=transformer)):
         assert distance(draw(pipe.to("cpu", torch.float32)), expected) < BOUND
 
 
-def test_int8_is_near_and_says_what_runs(folder, theirs):
-    transformer = load_transformer(folder / "transformer", device="cpu")
-    latents = draw(open_pipeline(folder, transformer=transformer), output_type="latent")
+def test_int8_is_near_and_says_what_runs(tiny_pipeline, theirs):
+    transformer = load_transformer(tiny_pipeline / "transformer", device="cpu")
+    latents = draw(open_pipeline(tiny_pipeline, transformer=transformer), output_type="latent")
     assert 1e-3 < relative_error(latents, draw(theirs, output_type="latent")) < 0.05
     expected = {"precision": "int8", "attention": "8bit", "dtype": "float32", "device": "cpu"}
-    assert transformer._what_runs().items() >= expected.items()
+    assert what_runs(transformer._denoiser).items() >= expected.items()
     assert transformer.config.items() >= {(k, v) for k, v in theirs.transformer.config.items() if type(v) is int}
 
 
-def test_in_bf16_it_is_near_diffusers_own(folder):
+def test_in_bf16_it_is_near_diffusers_own(tiny_pipeline):
     """Both get the same rounded noise and timesteps."""
-    transformer = load_transformer(folder / "transformer", "exact", device="cpu", dtype=torch.bfloat16)
-    own, with_ours = (open_pipeline(folder, dtype=torch.bfloat16, **x) for x in ({}, {"transformer": transformer}))
+    transformer = load_transformer(tiny_pipeline / "transformer", "exact", device="cpu", dtype=torch.bfloat16)
+    own, with_ours = (
+        open_pipeline(tiny_pipeline, dtype=torch.bfloat16, **x) for x in ({}, {"transformer": transformer})
+    )
     assert relative_error(draw(with_ours, output_type="latent"), draw(own, output_type="latent")) < 0.02
 
 

@@ -9,23 +9,19 @@ from diffusers.hooks import apply_group_offloading
 from PIL import Image
 
 from quickdit.pipeline import lasting_model, load_transformer
+from quickdit.pipeline.renderer import what_runs
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.oracle import CONTEXT_DIM
-from quickdit.tests.support.tiny_pipeline import draw, open_pipeline, save_tiny_pipeline
+from quickdit.tests.support.tiny_pipeline import draw, open_pipeline
 
 CFG = {"negative_prompt": "dark", "true_cfg_scale": 2.0}
 EDIT = {"image": Image.new("RGB", (64, 64), "red"), **CFG}
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return save_tiny_pipeline(tmp_path_factory.mktemp("tiny"))
-
-
 @pytest.fixture
-def pipe(folder):
-    transformer = load_transformer(folder / "transformer", "int8" if DEVICE.type == "cuda" else "exact")
-    return open_pipeline(folder, transformer=transformer, dtype=transformer.dtype).to(DEVICE)
+def pipe(tiny_pipeline):
+    transformer = load_transformer(tiny_pipeline / "transformer", "int8" if DEVICE.type == "cuda" else "exact")
+    return open_pipeline(tiny_pipeline, transformer=transformer, dtype=transformer.dtype).to(DEVICE)
 
 
 def cache_of(pipe):
@@ -124,18 +120,20 @@ def test_diffusers_offloading_gives_the_same_picture(pipe, kind, caplog):
 
 @needs_gpu
 def test_to_cpu_frees_the_vram_and_the_next_call_is_the_same(pipe):
-    expected, ran = latents(pipe, **EDIT), pipe.transformer._what_runs()
+    expected, ran = latents(pipe, **EDIT), what_runs(pipe.transformer._denoiser)
     gc.collect()
     held, before = weights_of(pipe).nbytes + cache_of(pipe).resident_bytes, torch.cuda.memory_allocated()
     assert pipe.transformer.to("cpu").device.type == "cpu"
     assert before - torch.cuda.memory_allocated() >= 0.95 * held
     assert torch.equal(latents(pipe, **EDIT), expected)
-    assert pipe.transformer._what_runs() == ran and weights_of(pipe).resident_bytes == weights_of(pipe).nbytes
+    assert what_runs(pipe.transformer._denoiser) == ran and weights_of(pipe).resident_bytes == weights_of(pipe).nbytes
 
 
 @needs_gpu
-def test_a_model_loaded_for_the_cpu_moves_to_the_gpu(folder):
-    pipe = open_pipeline(folder, transformer=load_transformer(folder / "transformer", "exact", device="cpu"))
+def test_a_model_loaded_for_the_cpu_moves_to_the_gpu(tiny_pipeline):
+    pipe = open_pipeline(
+        tiny_pipeline, transformer=load_transformer(tiny_pipeline / "transformer", "exact", device="cpu")
+    )
     expected = latents(pipe)
     torch.testing.assert_close(latents(pipe.to(DEVICE)).cpu(), expected, atol=1e-2, rtol=0)
-    assert pipe.transformer._what_runs()["device"] == torch.cuda.get_device_name(DEVICE)
+    assert what_runs(pipe.transformer._denoiser)["device"] == torch.cuda.get_device_name(DEVICE)

@@ -30,6 +30,7 @@ RELEASED["nodes"]["QuickDiTAttention"]["min_tokens"]["default"] = 0
 # Facts that may change in one direction, where None is absent. Every other fact must stay as it is.
 MAY_WIDEN = {
     "required": lambda old, new: old or not new,
+    "takes": lambda old, new: new == old or (old, new) == (1, "?"),
     "min": lambda old, new: new is None or (old is not None and new <= old),
     "max": lambda old, new: new is None or (old is not None and new >= old),
     "choices": lambda old, new: new is None or (old is not None and set(new) >= set(old)),

@@ -19,11 +19,19 @@ def folder_pin(folder):
     return sha256("".join(f"{sha256(p.read_bytes())}  {p.name}\n" for p in sorted(folder.iterdir())).encode())
 
 
-def write_catalog(path, files):
+def write_catalog(path, files, **more):
     listed = [{"path": name, "bytes": len(content), "sha256": sha256(content)} for name, content in files.items()]
-    repo = {"repo": REPO, "revision": REVISION, "licence": "Test License", "files": listed}
+    repo = {"repo": REPO, "revision": REVISION, "licence": "Test License", "files": listed, **more}
     path.write_text(json.dumps({"current": [repo], "superseded": [], "unsupported": []}))
     return path
+
+
+def aim_at(url, monkeypatch):
+    """HF_ENDPOINT is read only at import."""
+    monkeypatch.setattr(
+        "quickdit.engine.hub.download.hf_hub_url",
+        lambda repo, file, revision: f"{url}/{repo}/resolve/{revision}/{file}",
+    )
 
 
 class FakeHub(ThreadingHTTPServer):
@@ -69,8 +77,16 @@ class _Handler(BaseHTTPRequestHandler):
             return 404, "RevisionNotFound"
         return self.server.refusal or (None if name in self.server.files else (404, "EntryNotFound"))
 
+    def _list_files(self):
+        files = [{"type": "file", "path": x, "size": len(y), "oid": sha256(y)} for x, y in self.server.files.items()]
+        self.server.requests.append((self.command, "tree", None, self.headers["Authorization"]))
+        self._answer(200, {"Content-Length": len(body := json.dumps(files).encode())})
+        self.wfile.write(body)
+
     def do_GET(self):
         hub, wanted = self.server, self.headers["Range"]
+        if self.path.startswith(f"/api/models/{REPO}/tree/{REVISION}"):
+            return self._list_files()
         repo, rest = unquote(self.path).split("/resolve/")
         revision, name = rest.split("/", 1)
         hub.requests.append((self.command, name, wanted, self.headers["Authorization"]))
