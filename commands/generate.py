@@ -104,10 +104,7 @@ def run(args: argparse.Namespace) -> None:
     job = Job(args.prompt, args.seed, args.size, tuple(args.reference or ()), args.output)
     check = check_demo_job if args.model is None else check_job
     if args.prompts is None:
-        if not pictures.format_of(job.output) or job.output.is_dir():
-            raise ValueError(f"{job.output} must name a picture file, such as {OUTPUT}")
-        if not job.output.parent.is_dir():
-            raise FileNotFoundError(f"the folder {job.output.parent} does not exist")
+        pictures.check_output(job.output)
         check(job)
         _draw_one(job, recipe_of(args))
     else:

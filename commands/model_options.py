@@ -39,13 +39,14 @@ def _check_lora(path: Path) -> None:
     open_tensor_file(path, path.name).close()
 
 
-def recipe_of(args: argparse.Namespace) -> Recipe:
+def recipe_of(args: argparse.Namespace, unquantized: bool = False) -> Recipe:
+    """unquantized: a transformer that must be downloaded is the pipeline's own, in bf16."""
     if args.model is None:
         return Recipe(pinned_file(MODEL_PATH), args.precision, args.attention, args.steps)
     require_extra("pipeline")
     for path, _ in (loras := args.lora or []):
         _check_lora(path)
-    folder, source = find_model(args.model, args.transformer, partial(print, file=sys.stderr))
+    folder, source = find_model(args.model, args.transformer, partial(print, file=sys.stderr), unquantized)
     transformer = source if isinstance(source, Path) else fetch_into(args.models, source)
     if (steps := own_steps(folder) or args.steps) != args.steps:
         logger.warning(f"This pipeline has its own schedule of {steps} steps, so --steps does not count.")

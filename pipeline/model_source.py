@@ -46,21 +46,30 @@ def _download(entry: catalog.Pipeline, say: Callable[[str], None]) -> Path:
         raise ConnectionError(f"cannot download {entry.repo} ({in_one_line(error)}). {advice}") from None
 
 
-def find_model(model: str, transformer: Path | None, say: Callable[[str], None]) -> tuple[Path, Path | Download]:
+def _transformer_of(entry: catalog.Pipeline, unquantized: bool) -> Download:
+    downloads = catalog.downloads()
+    if unquantized:
+        return next(x for x in downloads.values() if x.repo == entry.repo and x.file.startswith("transformer/"))
+    return downloads[entry.transformer]
+
+
+def find_model(
+    model: str, transformer: Path | None, say: Callable[[str], None], unquantized: bool = False
+) -> tuple[Path, Path | Download]:
     """The pipeline's folder, and its transformer, which may have to be downloaded."""
     if transformer:
         with open_model_file(find_files(transformer)) as checkpoint:
             read_config(checkpoint)  # before a long download
     if not ((folder := typed_path(model)) / INDEX).is_file():
         entry = _published(model)
-        return _download(entry, say), transformer or catalog.downloads()[entry.transformer]
+        return _download(entry, say), transformer or _transformer_of(entry, unquantized)
     if (found := read_json(folder / INDEX).get("_class_name")) != PIPELINE_CLASS:
         raise ValueError(f"{folder} holds a {found}, and generate runs only a {PIPELINE_CLASS}")
     if missing := [name for name in COMPONENTS if not (folder / name).is_dir()]:
         raise FileNotFoundError(f"{folder} lacks the folders {', '.join(missing)}. Download the whole pipeline")
     if any(path.suffix != ".json" for path in (folder / "transformer").glob("[!.]*")):
         return folder, transformer or folder / "transformer"
-    return folder, transformer or catalog.downloads()[catalog.pipelines()[DEFAULT].transformer]
+    return folder, transformer or _transformer_of(catalog.pipelines()[DEFAULT], unquantized)
 
 
 def own_steps(folder: Path) -> int | None:

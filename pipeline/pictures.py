@@ -46,10 +46,22 @@ def format_of(path: Path) -> str | None:
     return kind if kind in Image.SAVE else None
 
 
+def check_output(path: Path) -> None:
+    if not format_of(path) or path.is_dir():
+        raise ValueError(f"{path} must name a picture file, such as out.png")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"the folder {path.parent} does not exist")
+
+
+def on_white(picture: Image.Image) -> Image.Image:
+    """From RGBA to RGB."""
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+
+
 def encode(picture: Image.Image, kind: str | None, record: Record) -> bytes:
     """Only a PNG keeps the record."""
     if kind == "JPEG":
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+        picture = on_white(picture)
     text, content = PngInfo(), io.BytesIO()
     text.add_text(RECORD_KEY, json.dumps(record))
     picture.save(content, kind, pnginfo=text)
