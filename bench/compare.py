@@ -1,156 +1,81 @@
-"""Compares QuickDiT with `exact` and with ComfyUI's own INT8 operations on your own checkpoint and GPU."""
+"""Compares QuickDiT's precisions on your own weights and GPU: a step's time and error, or whole pictures."""
 
 import argparse
-import gc
 import logging
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from ..cli import USERS_MISTAKES, tolerate_narrow_encodings
-from ..engine.doctor.clock import median_ms, race_ms
-from ..engine.doctor.findings import machine
-from ..engine.doctor.tables import Row, markdown
-from ..engine.families import QWEN_IMAGE_21, open_model_file
-from ..engine.files.layer_reader import LayerReader
-from ..engine.files.model_files import ModelFiles, find_files, typed_path
+from ..commands.arguments import add_models_folder, integer, size
+from ..commands.model_options import recipe_of
+from ..engine.files.model_files import typed_path
 from ..engine.formats import DEFAULT, QUANTIZED
-from ..engine.log import in_one_line
-from ..engine.qwen_image21.benchmark.stock import Stock, has_int8_attention
-from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
-from ..engine.qwen_image21.config import Config, check_quantizable, read_config
-from ..engine.qwen_image21.loading import load_denoiser
-from ..engine.qwen_image21.model import Model, Prefix
-from ..kernels.gpu import available_bytes, resolve_device
-from ..tests.support.measures import GIB, relative_error, vram_cap
-from ..tests.support.random_weights import quantized_by_kitchen
-from .backends import require_both_sides_kernels
-from .measure import streamed_bytes
-from .qwen import PEER, PEER_WITH_INT8_ATTENTION
+from ..engine.log import logger
+from ..kernels.gpu import resolve_device
+from ..pipeline import model_source
+from ..pipeline.jobs import Job, check_job
+from ..pipeline.pictures import check_output
+from .compare_pictures import compare_pictures
 
-# Such as a failed self-check, or a lack of VRAM or RAM. They cost their own rows, and not the whole table.
-FAULTS = (RuntimeError, FloatingPointError)
-Opener = Callable[[], "Stock | _Ours"]
+NEED_PICTURES = ("model", "models", "size", "steps", "output")
 
 
-class Outcome(NamedTuple):
-    note: str
-    velocity: Tensor | None = None
-    prefill_ms: float | None = None
-    step_ms: float | None = None
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="compare", description=__doc__)
+    parser.add_argument(
+        "transformer", nargs="?", type=typed_path, metavar="FILE", help="a Qwen-Image-2.1; best is the bf16 file"
+    )
+    parser.add_argument(
+        "--precision",
+        nargs="+",
+        type=str.lower,
+        choices=list(QUANTIZED),
+        default=[DEFAULT.NAME],
+        help=f"default: {DEFAULT.NAME}, or with --pictures each that this GPU runs as itself",
+    )
+    sheet = parser.add_argument_group("pictures")
+    sheet.add_argument("--pictures", action="store_true", help="draw a contact sheet; it needs no FILE")
+    sheet.add_argument("--model", default=model_source.DEFAULT, help="a name or a folder (default: %(default)s)")
+    add_models_folder(sheet)
+    sheet.add_argument("--size", type=size, default=(1024, 1024), help="default: 1024")
+    sheet.add_argument("--steps", type=integer(2, 1000), default=25, help="default: %(default)s")
+    sheet.add_argument(
+        "-o", "--output", type=typed_path, default=typed_path("compare.png"), help="default: %(default)s"
+    )
+    return parser
 
 
-def stock_weights(files: ModelFiles, config: Config, device: torch.device) -> dict[str, Tensor]:
-    """Quantized by comfy-kitchen, a layer at a time. An INT8 file gets its own codes back."""
-    weights: dict[str, Tensor] = {}
-    with open_model_file(files) as checkpoint:
-        reader = LayerReader(checkpoint, config.sources(), {}, device)
-        for layer in config.sources():
-            dtype = torch.float32 if QWEN_IMAGE_21.is_ours(layer) else torch.bfloat16
-            weights |= quantized_by_kitchen({f"{layer}.weight": reader.floats(layer, dtype)})
-    return weights
-
-
-class _Ours(Model):
-    def __init__(self, files: ModelFiles, precision: str, device: torch.device) -> None:
-        super().__init__(load_denoiser(files.weights[0], precision, device=device, dtype=torch.bfloat16))
-        self._asked_for = precision
-
-    def note(self, prefix: Prefix) -> str:
-        """What its name in the table would hide."""
-        precision, notes = self._denoiser.selection.precision.NAME, []
-        if precision != self._asked_for:
-            notes.append(f"ran as {precision}")
-        if streamed := streamed_bytes(prefix):
-            notes.append(f"{streamed / GIB:.1f} GiB streamed from RAM")
-        return "; ".join(notes)
-
-
-def _openers(files: ModelFiles, config: Config, precisions: Sequence[str], device: torch.device) -> dict[str, Opener]:
-    def stock(int8_attention: bool) -> Stock:
-        return Stock(config, stock_weights(files, config, device), int8_attention)
-
-    openers: dict[str, Opener] = {"exact": partial(_Ours, files, "exact", device), PEER: partial(stock, False)}
-    if has_int8_attention(device):  # the faster of the two on some cards
-        openers[PEER_WITH_INT8_ATTENTION] = partial(stock, True)
-    return openers | {precision: partial(_Ours, files, precision, device) for precision in precisions}
-
-
-def _failed(error: Exception) -> Outcome:
-    return Outcome("out of memory" if isinstance(error, torch.OutOfMemoryError) else in_one_line(error))
-
-
-def _outcome(model: Stock | _Ours, job: Job) -> Outcome:
-    try:
-        velocity, prefill_ms = job.run(model).cpu(), median_ms(partial(job.prefill, model))
-        (step_ms,) = race_ms({"step": partial(job.step, model, prefix := job.prefill(model))}).values()
-    except FAULTS as error:
-        return _failed(error)
-    return Outcome(model.note(prefix) if isinstance(model, _Ours) else "", velocity, prefill_ms, step_ms)
-
-
-def _outcomes(opener: Opener, jobs: Sequence[Job]) -> list[Outcome]:
-    """The model lives only this long, since a small card holds one at a time."""
-    try:
-        model = opener()
-    except FAULTS as error:
-        return [_failed(error)] * len(jobs)
-    return [_outcome(model, job) for job in jobs]
-
-
-def _rows(workload: str, outcomes: dict[str, Outcome]) -> Iterator[Row]:
-    """The speed-up is over the faster form of stock."""
-    peers = [outcomes[name].step_ms for name in (PEER, PEER_WITH_INT8_ATTENTION) if name in outcomes]
-    stock_ms, expected = min(filter(None, peers), default=None), outcomes["exact"].velocity
-    for name, (note, velocity, prefill_ms, step_ms) in outcomes.items():
-        yield {
-            "workload": workload,
-            "contender": name,
-            "prefill_ms": prefill_ms or "",
-            "step_ms": step_ms or "",
-            "speedup": stock_ms / step_ms if stock_ms and step_ms else "",
-            "error": "" if velocity is None or expected is None else relative_error(velocity, expected),
-            "note": note,
-        }
-
-
-def compare(
-    files: ModelFiles, config: Config, precisions: Sequence[str], workloads: Sequence[Workload], device: torch.device
-) -> list[Row]:
-    jobs, outcomes = [Job(workload, config, device) for workload in workloads], {}
-    for name, opener in _openers(files, config, precisions, device).items():
-        print(f"Measuring {name}", flush=True)
-        outcomes[name] = _outcomes(opener, jobs)
-        gc.collect()
-        torch.cuda.empty_cache()
-    return [
-        row
-        for index, workload in enumerate(workloads)
-        for row in _rows(workload.name, {name: its[index] for name, its in outcomes.items()})
-    ]
+def _pictures(args: argparse.Namespace, precisions: Sequence[str] | None) -> None:
+    check_output(args.output)
+    check_job(job := Job("", 0, args.size, (), args.output))
+    if (device := resolve_device(None)).type != "cuda":  # before a long download
+        logger.warning(f"torch {torch.__version__} sees no NVIDIA GPU. The real model is very slow without one.")
+    options = argparse.Namespace(**vars(args) | {"precision": "exact", "attention": "auto", "lora": None})
+    compare_pictures(recipe_of(options, unquantized=True), job, precisions, device)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="compare", description=__doc__)
-    parser.add_argument("file", type=typed_path, help="a Qwen-Image-2.1 that the loader opens; best is the bf16 file")
-    parser.add_argument("--precision", nargs="+", type=str.lower, choices=list(QUANTIZED), default=[DEFAULT.NAME])
-    args = parser.parse_args(argv)
+    args = (parser := _parser()).parse_args(argv)
+    given = {name for name, value in vars(args).items() if value is not parser.get_default(name)}
+    if not args.pictures and (stray := [name for name in NEED_PICTURES if name in given]):
+        parser.error(f"--{stray[0]} works only with --pictures")
+    if not args.pictures and not args.transformer:
+        parser.error("give a FILE, or --pictures")
     tolerate_narrow_encodings()
     logging.basicConfig(format="  %(message)s", stream=sys.stdout)
     try:
-        with open_model_file(files := find_files(args.file)) as checkpoint:
-            check_quantizable(checkpoint, config := read_config(checkpoint))
-        require_both_sides_kernels(device := resolve_device(None))
-        # Past its VRAM, Windows' driver would go on in RAM, and a crawling peer would look like our speed-up.
-        with vram_cap(available_bytes(device) / GIB), torch.inference_mode():
-            rows = compare(files, config, args.precision, WORKLOADS, device)
+        if args.pictures:
+            _pictures(args, args.precision if "precision" in given else None)
+        else:
+            from .compare_steps import compare_steps  # only this needs comfy-kitchen
+
+            compare_steps(args.transformer, args.precision)
     except USERS_MISTAKES as error:
         raise SystemExit(f"compare: {error}") from None
-    print(f"\n{markdown([{'file': files.name, **machine(device)}])}\n\n{markdown(rows)}")
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -13,9 +14,27 @@ from threading import Event
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..engine.log import in_one_line
 from ..engine.qwen_image21.model import Prefix
 from ..tests.support.measures import GIB
+
+
+def psnr_db(picture: Tensor, expected: Tensor) -> float:
+    """Of values from 0 to 1. It is infinite for equal pictures."""
+    return -10 * (picture - expected).square().mean().log10().item()
+
+
+def now_ms() -> float:
+    """Once the GPU has done what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() * 1e3
+
+
+def fault_in_words(error: Exception) -> str:
+    return "out of memory" if isinstance(error, torch.OutOfMemoryError) else in_one_line(error)
 
 
 def with_peak(work: Callable[[], Any]) -> tuple[Any, int]:
@@ -23,6 +42,12 @@ def with_peak(work: Callable[[], Any]) -> tuple[Any, int]:
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     return work(), torch.cuda.max_memory_allocated() - before
+
+
+def used_vram_gib() -> float:
+    """By all processes. A machine without a GPU uses none."""
+    free, total = torch.cuda.mem_get_info() if torch.cuda.is_available() else (0, 0)
+    return (total - free) / GIB
 
 
 def peak_ram_gib(process: int | str = "self") -> float | None:

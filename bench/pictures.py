@@ -1,5 +1,6 @@
 """The demo model in every precision: how far its pictures move, and a grid of them. On the CPU."""
 
+import statistics
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from ..engine.doctor.tables import Row
 from ..engine.formats import PRECISIONS
 from ..tests.support.demo_prompts import REQUESTS
 from ..tests.support.judge import describe
+from .measure import psnr_db
 
 STEPS, SHOWN_EVERY = 12, 9
 MARGIN, CELL = 60, PICTURE_SIDE + 4
@@ -37,7 +39,7 @@ def compare(grid_path: Path | None) -> list[Row]:
             [draw(model, r, None, seed, STEPS) for seed, r in enumerate(requests)]
         )
         right = sum(describe(picture) == wanted for picture, wanted in zip(drawn, REQUESTS, strict=True))
-        psnr = -10 * (drawn - pictures["exact"]).square().mean((1, 2, 3)).log10().median().item()
+        psnr = statistics.median_high(map(psnr_db, drawn, pictures["exact"]))
         figures = {
             "drawn_as_asked": f"{right} of {len(REQUESTS)}",
             "median_psnr_db": None if precision == "exact" else psnr,

@@ -8,7 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from quickdit.bench import compare
+from quickdit.bench import compare_steps
+from quickdit.bench.compare import main
 from quickdit.bench.edit_again import edit_again
 from quickdit.demo import CONFIG, MODEL_PATH
 from quickdit.engine.doctor import clock
@@ -52,14 +53,14 @@ def kitchens():
 
 
 def compared(*precisions):
-    rows = compare.compare(find_files(MODEL_PATH), CONFIG, precisions, SMALL, DEVICE)
+    rows = compare_steps.compare(find_files(MODEL_PATH), CONFIG, precisions, SMALL, DEVICE)
     return {(row["workload"], row["contender"]): row for row in rows}
 
 
 @pytest.mark.parametrize("is_int8", [False, True])
 def test_stock_gets_the_codes_of_comfy_kitchens_own_file(kitchens, is_int8, tmp_path):
     path, config = (write(kitchens, tmp_path / "a.safetensors"), CONFIG.fused()) if is_int8 else (MODEL_PATH, CONFIG)
-    weights = compare.stock_weights(find_files(path), config, DEVICE)
+    weights = compare_steps.stock_weights(find_files(path), config, DEVICE)
     torch.testing.assert_close(weights, kitchens, rtol=1e-5, atol=0)  # no code may differ; a scale's last bits may
 
 
@@ -72,14 +73,14 @@ def test_errors_are_against_exact_and_rank_as_the_formats_do():
 
 
 def test_each_contender_is_timed_alone(monkeypatch):
-    alive, outcome = weakref.WeakSet(), compare._outcome
+    alive, outcome = weakref.WeakSet(), compare_steps._outcome
 
     def watched(model, job):
         alive.add(model)
         assert len(alive) == 1
         return outcome(model, job)
 
-    monkeypatch.setattr(compare, "_outcome", watched)
+    monkeypatch.setattr(compare_steps, "_outcome", watched)
     rows, columns = compared("int8"), ("prefill_ms", "step_ms", "speedup", "note")
     assert [rows["an edit", "ComfyUI INT8"][column] for column in columns] == [30, 10, 1, ""]
     assert [rows["an edit", "int8"][column] for column in columns] == [20, 5, 2, ""]
@@ -87,7 +88,7 @@ def test_each_contender_is_timed_alone(monkeypatch):
 
 def test_the_speed_up_is_over_the_faster_stock():
     times = {"exact": 200.0, "ComfyUI INT8": 180.0, "ComfyUI INT8, INT8 attention": 150.0, "int8": 100.0}
-    rows = compare._rows("", {name: compare.Outcome("", step_ms=ms) for name, ms in times.items()})
+    rows = compare_steps._rows("", {name: compare_steps.Outcome("", step_ms=ms) for name, ms in times.items()})
     assert [row["speedup"] for row in rows] == pytest.approx([0.75, 0.8333, 1, 1.5], abs=1e-4)
 
 
@@ -119,11 +120,11 @@ def test_what_does_not_fit_is_named_and_the_rest_is_measured(monkeypatch):
 
 
 def test_the_command_takes_a_pasted_path_of_shards_and_prints_a_table(sharded, monkeypatch, capsys):
-    monkeypatch.setattr(compare, "WORKLOADS", SMALL)
-    monkeypatch.setattr(compare, "require_both_sides_kernels", lambda device: None)
-    monkeypatch.setattr(compare, "available_bytes", lambda device: 7 << 30)
-    monkeypatch.setattr(compare, "vram_cap", lambda gib: contextlib.nullcontext(print(f"capped at {gib} GiB")))
-    compare.main([f' "{sharded}" ', "--precision", "INT4"])
+    monkeypatch.setattr(compare_steps, "WORKLOADS", SMALL)
+    monkeypatch.setattr(compare_steps, "require_both_sides_kernels", lambda device: None)
+    monkeypatch.setattr(compare_steps, "available_bytes", lambda device: 7 << 30)
+    monkeypatch.setattr(compare_steps, "vram_cap", lambda gib: contextlib.nullcontext(print(f"capped at {gib} GiB")))
+    main([f' "{sharded}" ', "--precision", "INT4"])
     printed = capsys.readouterr().out
     assert printed.startswith("capped at 7.0 GiB")
     assert "| workload | contender | prefill_ms | step_ms | speedup | error | note |" in printed
@@ -133,13 +134,13 @@ def test_the_command_takes_a_pasted_path_of_shards_and_prints_a_table(sharded, m
 @pytest.mark.parametrize("path, message", [("missing.safetensors", "does not exist"), (__file__, "not a safetensors")])
 def test_a_wrong_file_gets_one_message(path, message):
     with pytest.raises(SystemExit, match=message):
-        compare.main([path])
+        main([path])
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="there is a GPU")
 def test_nothing_is_timed_without_a_gpu():
     with pytest.raises(SystemExit, match="needs an NVIDIA GPU"):
-        compare.main([str(MODEL_PATH)])
+        main([str(MODEL_PATH)])
 
 
 def test_an_edit_queued_again_is_prefilled_each_time_by_stock_and_once_by_us(kitchens):
