@@ -1,6 +1,7 @@
 """Runs every measurement on this machine's GPU, and prints Markdown tables."""
 
 import argparse
+import gc
 import json
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ from .ceilings import shares_of_ceilings
 from .edit_again import edit_again
 from .in_comfyui import whole_jobs, without_a_compiler
 from .measure import in_fresh_process
+from .on_ray import batch_on_ray
 from .pictures import compare
 from .pins_and_cancel import pins_and_cancel
 from .rtx_race import rtx_race
@@ -31,22 +33,27 @@ from .soak import soak
 ON_GPU = (
     *("rtx", "attention", "trained-attention", "ltx", "speed", "errors", "precisions", "bypass", "ceilings"),
     *("cards", "four-bits", "small-cards", "start", "comfyui", "no-compiler", "soak", "families", "clip", "gguf"),
+    *("pipeline", "ray"),
 )
 ON_CPU = ("accuracy", "pictures", "pins", "cpu")
 RACE_STOCK = ("speed", "errors", "precisions", "bypass")
-READ_INT8_FILE = ("four-bits", "gguf", "small-cards", "soak", "start", "comfyui", "no-compiler", "cpu")
+READ_BOTH_FILES = ("small-cards", "start", "comfyui", "cpu")
+READ_BF16_FILE = ("ceilings", "cards", *RACE_STOCK, *READ_BOTH_FILES)
+READ_INT8_FILE = ("four-bits", "gguf", "soak", "no-compiler", "pipeline", "ray", *READ_BOTH_FILES)
+PICTURE_SIDE, PICTURE_STEPS = 1024, 25
 Tables = Iterator[tuple[str, list[Row]]]
 
 
 def _side_by_side(
     parts: Sequence[str], config: Config, device: torch.device, bf16_path: Path, int8_path: Path
 ) -> Tables:
-    """It leaves the plain weights in the bf16 file and, if a part reads that, in the INT8 file."""
+    """It leaves the plain weights in the bf16 file and in the INT8 file, each if a part reads it."""
     races, writes_int8 = (any(part in parts for part in listed) for listed in (RACE_STOCK, READ_INT8_FILE))
     for weights in ["outlier"] * ("errors" in parts) + ["plain"]:
         bf16 = random_weights(config, weights == "outlier", device)
         int8 = quantized_by_kitchen(bf16) if races or writes_int8 else {}
-        write(bf16, bf16_path)
+        if set(parts) & set(READ_BF16_FILE):
+            write(bf16, bf16_path)
         if weights == "plain" and "ceilings" in parts:
             yield from shares_of_ceilings(config, bf16_path, WORKLOADS, device)
         if races:
@@ -69,6 +76,22 @@ def _side_by_side(
         del bf16, int8
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def _without_comfyui(parts: Sequence[str], config: Config, device: torch.device, int8_path: Path) -> Tables:
+    from .in_pipeline import steps  # diffusers is slow to import
+    from .random_pipeline import write_random_pipeline
+
+    if "pipeline" in parts:
+        yield "a step in diffusers' pipeline", steps(config, int8_path, device, WORKLOADS[0])
+    with tempfile.TemporaryDirectory(dir=int8_path.parent) as folder:
+        job = write_random_pipeline(Path(folder), device), int8_path, PICTURE_SIDE, PICTURE_STEPS
+        gc.collect()
+        torch.cuda.empty_cache()  # the processes below need the card
+        if "pipeline" in parts:
+            yield "whole pictures on an 8 GiB card", in_fresh_process("capped_pipeline", *job)
+        if "ray" in parts:
+            yield "a batch on Ray", batch_on_ray(*job)
 
 
 def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid: Path | None) -> Tables:
@@ -105,12 +128,14 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
         yield "the demo's pictures", compare(grid)
     if "pins" in parts:
         yield from pins_and_cancel()
-    if set(parts) & {"ceilings", "cards", *RACE_STOCK, *READ_INT8_FILE}:
+    if set(parts) & {*READ_BF16_FILE, *READ_INT8_FILE}:
         yield from _side_by_side(parts, config, device, *paths)
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])
     if "four-bits" in parts:
         yield "4 bits: memory and load", [in_fresh_process("four_bit_load", n, paths[1]) for n in (86, 120)]
+    if {"pipeline", "ray"} & set(parts):
+        yield from _without_comfyui(parts, config, device, paths[1])
     if "gguf" in parts:
         yield "GGUF", in_fresh_process("gguf_load", write_random_qwen(scratch / "Q4_K.gguf", config), paths[1])
     if "small-cards" in parts:
@@ -130,7 +155,7 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
 def main() -> None:
     parser = argparse.ArgumentParser(prog="bench", description=__doc__)
     parts = ON_GPU + ON_CPU
-    parser.add_argument("--scratch", type=Path, help="a folder with room for 33 GB of checkpoints")
+    parser.add_argument("--scratch", type=Path, help="a folder with room for 40 GB of checkpoints")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts, help=f"{', '.join(ON_CPU)} need no GPU")
     parser.add_argument("--json", type=Path, help="also save the results here, beside any other tables that it has")
     parser.add_argument("--grid", type=Path, help="save the demo model's pictures here")

@@ -1,7 +1,6 @@
 """A step inside diffusers' pipeline, with our transformer and with its own, beside a step of the engine alone."""
 
 import statistics
-import time
 from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
@@ -15,11 +14,12 @@ from ..engine import load
 from ..engine.doctor.clock import ROUNDS, timed_ms
 from ..engine.doctor.tables import Row
 from ..engine.qwen_image21.benchmark.random_model import DTYPE
-from ..engine.qwen_image21.benchmark.workloads import WORKLOADS, Job, Workload
+from ..engine.qwen_image21.benchmark.workloads import Job, Workload
 from ..engine.qwen_image21.config import Config
 from ..pipeline import load_transformer
 from ..tests.support.random_weights import random_weights
 from ..tests.support.tiny_pipeline import tiny_processor
+from .measure import now_ms
 
 THEIRS, OURS, ENGINE = "diffusers bf16", "QuickDiT int8 in the pipeline", "QuickDiT int8 alone"
 STEPS = 40
@@ -48,9 +48,7 @@ def _pipeline_steps(transformer: Any, workload: Workload, config: Config, device
     ends: list[float] = []
 
     def note_the_time(*_: object) -> dict[str, object]:
-        if device.type == "cuda":
-            torch.cuda.synchronize()
-        ends.append(time.perf_counter() * 1e3)
+        ends.append(now_ms())
         return {}
 
     pipe(
@@ -63,7 +61,7 @@ def _pipeline_steps(transformer: Any, workload: Workload, config: Config, device
     return [end - start for start, end in pairwise(ends)]
 
 
-def steps(config: Config, path: Path, device: torch.device, workload: Workload = WORKLOADS[0]) -> list[Row]:
+def steps(config: Config, path: Path, device: torch.device, workload: Workload) -> list[Row]:
     """`path` is a file of that config. The workload has no references, which would need a VAE."""
     engine, job = load(path, "int8", device=device, dtype=DTYPE), Job(workload, config, device)
     engine_step = partial(job.step, engine, job.prefill(engine))

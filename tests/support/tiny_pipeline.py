@@ -18,6 +18,26 @@ from .oracle import CONTEXT_DIM, diffusers_model
 
 MARKERS = ["im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"]
 CHAT_TEMPLATE = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content[0].text }}<|im_end|>\n{% endfor %}"
+TEXT = {
+    "hidden_size": CONTEXT_DIM,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+    "initializer_range": 0.1,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]},
+}
+VISION = {
+    "depth": 1,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_heads": 1,
+    "out_hidden_size": CONTEXT_DIM,
+    "num_position_embeddings": 16,
+    "deepstack_visual_indexes": [0],
+}
+VAE = {"base_dim": 4, "decoder_base_dim": 4, "num_res_blocks": 1}
 
 
 def tiny_processor() -> Qwen3VLProcessor:
@@ -28,45 +48,31 @@ def tiny_processor() -> Qwen3VLProcessor:
     return Qwen3VLProcessor(pictures, tokenizer, Qwen3VLVideoProcessor(), chat_template=CHAT_TEMPLATE)
 
 
-def _text_encoder(processor: Qwen3VLProcessor) -> Qwen3VLForConditionalGeneration:
-    config = Qwen3VLConfig(
-        text_config={
-            "vocab_size": len(processor.tokenizer),
-            "hidden_size": CONTEXT_DIM,
-            "intermediate_size": 64,
-            "num_hidden_layers": 2,
-            "num_attention_heads": 2,
-            "num_key_value_heads": 1,
-            "head_dim": 16,
-            "initializer_range": 0.1,
-            "rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]},
-        },
-        vision_config={
-            "depth": 1,
-            "hidden_size": 16,
-            "intermediate_size": 32,
-            "num_heads": 1,
-            "out_hidden_size": CONTEXT_DIM,
-            "num_position_embeddings": 16,
-            "deepstack_visual_indexes": [0],
-        },
+def text_encoder_config(processor: Qwen3VLProcessor, text: dict, vision: dict) -> Qwen3VLConfig:
+    return Qwen3VLConfig(
+        text_config={"vocab_size": len(processor.tokenizer)} | text,
+        vision_config=vision,
         image_token_id=processor.image_token_id,
         video_token_id=processor.video_token_id,
         vision_start_token_id=processor.vision_start_token_id,
         vision_end_token_id=processor.vision_end_token_id,
     )
-    return Qwen3VLForConditionalGeneration(config)
+
+
+def save_pipeline(folder: Path, text_encoder, vae, transformer) -> Path:
+    scheduler = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
+    QwenImage21Pipeline(scheduler, vae, text_encoder, tiny_processor(), transformer).save_pretrained(folder)
+    return folder
 
 
 def save_tiny_pipeline(folder: Path) -> Path:
     """Always the same files. Its transformer is `oracle.diffusers_model()`, which every precision accepts."""
     with torch.random.fork_rng(devices=[]):
-        transformer, processor = diffusers_model(), tiny_processor()
+        transformer = diffusers_model()
         torch.manual_seed(11)
-        vae = AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=4, num_res_blocks=1)
-        scheduler = FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True)
-        QwenImage21Pipeline(scheduler, vae, _text_encoder(processor), processor, transformer).save_pretrained(folder)
-    return folder
+        vae = AutoencoderKLQwenImage21(**VAE)
+        text_encoder = Qwen3VLForConditionalGeneration(text_encoder_config(tiny_processor(), TEXT, VISION))
+        return save_pipeline(folder, text_encoder, vae, transformer)
 
 
 def open_pipeline(folder: Path, **options) -> QwenImage21Pipeline:
