@@ -17,7 +17,7 @@ from ..engine.log import some
 from ..pipeline import batch, pictures
 from ..pipeline.demo_renderer import check_demo_job
 from ..pipeline.extras import require_extra
-from ..pipeline.jobs import MAX_SEED, Job, check_job
+from ..pipeline.jobs import MAX_SEED, Job, check_real_job
 from ..pipeline.prompt_file import read_jobs
 from ..pipeline.ray_session import LOCAL, ray_session
 from ..pipeline.recipe import Recipe
@@ -25,7 +25,7 @@ from ..pipeline.worker import Task, Worker
 from .arguments import add_precision_and_attention, integer, size
 from .model_options import add_model_options, recipe_of
 
-OUTPUT, MOST_WORKERS = "out.png", 1000
+OUTPUT, MOST_WORKERS = Path("out.png"), 1000
 # An option that means nothing without another.
 NEEDS = {"transformer": "model", "lora": "model", "ray": "prompts", "workers": "ray"}
 
@@ -93,7 +93,7 @@ def _draw_many(jobs: Sequence[Job], recipe: Recipe, address: str | None, workers
 
 
 def _batch_folder(output: Path) -> Path:
-    folder = Path("out") if output == Path(OUTPUT) else output
+    folder = Path("out") if output is OUTPUT else output  # the default, and not the same name typed
     if not folder.is_dir() and (folder.exists() or pictures.format_of(folder)):
         raise ValueError(f"with --prompts, -o must name a folder, and {folder} is a file's name")
     return folder
@@ -102,7 +102,7 @@ def _batch_folder(output: Path) -> Path:
 def run(args: argparse.Namespace) -> None:
     _check_options(args)
     job = Job(args.prompt, args.seed, args.size, tuple(args.reference or ()), args.output)
-    check = check_demo_job if args.model is None else check_job
+    check = check_demo_job if args.model is None else check_real_job
     if args.prompts is None:
         pictures.check_output(job.output)
         check(job)

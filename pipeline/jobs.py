@@ -47,3 +47,10 @@ def check_job(job: Job) -> None:
         raise ValueError(f"there are {len(job.references)} references, and the model takes at most {MAX_REFERENCES}")
     for reference in job.references:
         check_picture(reference)
+
+
+def check_real_job(job: Job) -> None:
+    """The demo skips what it cannot read, but a real tokenizer fails on it."""
+    check_job(job)
+    if broken := re.search("[\ud800-\udfff]", job.prompt):
+        raise ValueError(f"character {broken.end()} of the prompt is not UTF-8 text. Type it again, or remove it")

@@ -3,6 +3,8 @@
 import io
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
 
 RECORD_KEY = "quickdit"  # of a PNG's text chunk
+# Pillow refuses an alpha channel in these, or drops it and shows the colours beneath.
+OPAQUE_FORMATS = ("JPEG", "MPO", "BMP", "DIB", "PPM", "PCX", "EPS")
 
 Record = dict[str, Any]
 
@@ -19,11 +23,24 @@ def _is_16_bit(picture: Image.Image) -> bool:
     return picture.mode.startswith("I;16") or (picture.mode == "I" and picture.format in ("PNG", "PPM"))
 
 
+@contextmanager
+def _opened(source: Path | io.BytesIO, path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(source) as picture:
+            if picture.mode in ("I", "F") and not _is_16_bit(picture):
+                raise ValueError("it holds 32-bit grey values, and does not say which is white. Save it as a PNG")
+            yield picture
+    except Image.UnidentifiedImageError:
+        raise ValueError(f"cannot identify image file {path}. Save it as a PNG or a JPEG") from None
+    except (OSError, SyntaxError, ValueError) as error:
+        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
 def check_picture(path: Path) -> None:
     """By its header alone."""
-    with Image.open(path) as picture:
-        if picture.mode in ("I", "F") and not _is_16_bit(picture):
-            raise ValueError(f"{path} holds 32-bit grey values, and does not say which is white. Save it as a PNG")
+    if not path.is_fifo():  # a pipe can be read only once
+        with _opened(path, path):
+            pass
 
 
 def _in_8_bits(grey: Image.Image) -> Image.Image:
@@ -33,9 +50,9 @@ def _in_8_bits(grey: Image.Image) -> Image.Image:
     return Image.fromarray(np.dstack([values >> 8, alpha]).astype(np.uint8))
 
 
-def decode(content: bytes) -> Image.Image:
-    """Upright, and as RGBA."""
-    with Image.open(io.BytesIO(content)) as picture:
+def decode(content: bytes, path: Path) -> Image.Image:
+    """Upright, and as RGBA. The path is for messages."""
+    with _opened(io.BytesIO(content), path) as picture:
         upright = ImageOps.exif_transpose(picture)
     return (_in_8_bits(upright) if _is_16_bit(picture) else upright).convert("RGBA")
 
@@ -51,6 +68,12 @@ def check_output(path: Path) -> None:
         raise ValueError(f"{path} must name a picture file, such as out.png")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the folder {path.parent} does not exist")
+    if not os.access(path.parent, os.W_OK):
+        raise PermissionError(f"you may not write into the folder {path.parent}. Give -o another place")
+    try:  # now, and not when the picture has been drawn
+        encode(Image.new("RGBA", (32, 32)), format_of(path), {})
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot write {path} ({error}). Give another format, such as out.png") from None
 
 
 def on_white(picture: Image.Image) -> Image.Image:
@@ -60,7 +83,7 @@ def on_white(picture: Image.Image) -> Image.Image:
 
 def encode(picture: Image.Image, kind: str | None, record: Record) -> bytes:
     """Only a PNG keeps the record."""
-    if kind == "JPEG":
+    if kind in OPAQUE_FORMATS:
         picture = on_white(picture)
     text, content = PngInfo(), io.BytesIO()
     text.add_text(RECORD_KEY, json.dumps(record))

@@ -49,7 +49,8 @@ class Worker:
         return DiffusersRenderer(self._recipe)
 
     def draw(self, task: Task, on_step: OnStep = lambda: None) -> bytes:
-        picture, ran = self.renderer.render(task.job, list(map(pictures.decode, task.references)), on_step)
+        references = list(map(pictures.decode, task.references, task.job.references))
+        picture, ran = self.renderer.render(task.job, references, on_step)
         record = {"settings": task.settings, "ran": ran, "files": self._recipe.file_names(), "version": __version__}
         return pictures.encode(picture, pictures.format_of(task.job.output), record)
 

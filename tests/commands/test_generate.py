@@ -1,3 +1,5 @@
+import io
+import os
 import subprocess
 import sys
 
@@ -6,6 +8,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from quickdit.cli import main
+from quickdit.pipeline import pictures
 from quickdit.tests.support.judge import describe
 
 
@@ -60,6 +63,7 @@ def test_a_reference_of_floats_is_refused(tmp_path, capsys):
     "options, message",
     [
         (["-o", "out.txt"], "out.txt must name a picture file"),
+        (["-o", "out.xbm"], "cannot write out.xbm"),
         (["-o", "missing/out.png"], "the folder missing does not exist"),
         (["--reference", "missing.png"], "missing.png"),
         (["--reference", __file__], "cannot identify image file"),
@@ -71,3 +75,28 @@ def test_a_mistake_gets_one_line_and_leaves_no_file(options, message, tmp_path, 
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_that_cannot_be_written_is_found_before_drawing(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(os, "access", lambda *_: False)  # root may write anywhere
+    assert main(["generate", "a circle", "-o", str(tmp_path / "out.png")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "may not write into" in line
+
+
+def test_a_reference_may_come_through_a_pipe(tmp_path):
+    Image.new("RGB", (64, 64), "green").save(tmp_path / "in.png")
+    source, sink = os.pipe()
+    os.write(sink, (tmp_path / "in.png").read_bytes())
+    os.close(sink)
+    for reference, output in ((f"/dev/fd/{source}", "a.png"), (str(tmp_path / "in.png"), "b.png")):
+        assert main(["generate", "red", "--reference", reference, "-o", str(tmp_path / output), "--steps", "1"]) == 0
+    os.close(source)
+    assert (tmp_path / "a.png").read_bytes() == (tmp_path / "b.png").read_bytes()
+
+
+@pytest.mark.parametrize("kind", ["PNG", "WEBP", "TIFF", "TGA", "GIF", "JPEG", "MPO", "BMP", "DIB", "PPM", "PCX"])
+def test_what_is_transparent_never_shows_the_colour_beneath_it(kind):
+    content = pictures.encode(Image.new("RGBA", (32, 32), (255, 0, 255, 0)), kind, {})
+    pixel = Image.open(io.BytesIO(content)).convert("RGBA").getpixel((0, 0))
+    assert pixel[3] == 0 or pixel == (255, 255, 255, 255)

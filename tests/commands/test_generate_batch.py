@@ -87,7 +87,7 @@ def test_a_job_that_fails_is_listed_and_stops_no_other(calls, caplog, capsys):
     write_lines(*({"prompt": "a cross", "seed": n, "references": ["cut.png"] * (n == 1)} for n in range(4)))
     assert main(BATCH) == 1
     assert "2 of 4 pictures failed: 00002.png, 00003.png" in capsys.readouterr().err
-    assert "00002.png failed: image file is truncated" in caplog.text and "00003.png failed" in caplog.text
+    assert "00002.png failed: cannot read cut.png" in caplog.text and "00003.png failed" in caplog.text
     assert sorted(path.name for path in OUT.iterdir() if path.is_file()) == ["00001.png", "00004.png"]
 
 
@@ -122,7 +122,8 @@ def test_another_programs_picture_and_another_batchs_folder_are_left_alone(calls
         (["a cross", "--size", "128"], "draws only 64x64"),
         (["--prompts", "good", "--workers", "2"], "--workers works only with --ray"),
         (["--prompts", "good", "-o", "a.png"], "must name a folder"),
-        (["--prompts", "good", "--reference", "missing.png"], "quickdit: [Errno 2]"),
+        (["--prompts", "good", "-o", "out.png"], "must name a folder"),
+        (["--prompts", "good", "--reference", "missing.png"], "quickdit: cannot read missing.png"),
         (["--prompts", "missing"], "missing"),
         (["--prompts", "bad"], "line 2: the demo model draws only"),
     ],
