@@ -12,7 +12,8 @@ from ..engine.files.model_files import typed_path
 from ..engine.hub import catalog
 from ..engine.log import logger
 from ..pipeline.extras import require_extra
-from ..pipeline.model_source import find_model, own_steps
+from ..pipeline.model_source import find_model
+from ..pipeline.pipeline_folder import own_steps
 from ..pipeline.recipe import Recipe, pinned_file, pinned_pipeline
 from .arguments import Options, add_models_folder
 from .bars import byte_bar
@@ -20,7 +21,7 @@ from .download import fetch_into
 
 
 def _lora(text: str) -> tuple[Path, float]:
-    if parts := re.fullmatch(r"(.+):\s*([-+]?(?:\d{1,6}[.,]?\d*|[.,]\d+))\s*", text):
+    if parts := re.fullmatch(r"(.+):\s*([-+]?(?:\d{1,6}[.,]?\d*|[.,]\d+))\s*", text.strip().strip('"')):
         return typed_path(parts[1]), float(parts[2].replace(",", "."))
     return typed_path(text), 1.0
 
@@ -35,7 +36,7 @@ def add_model_options(parser: Options) -> None:
 def _check_lora(path: Path) -> None:
     """Before a long download. diffusers would unpickle a file of any other name."""
     if path.suffix != ".safetensors":
-        raise ValueError(f"a LoRA's name must end in .safetensors, and {path.name} does not")
+        raise ValueError(f"a LoRA's name must end in .safetensors, as in ink.safetensors:0.8, and {path.name} does not")
     open_tensor_file(path, path.name).close()
 
 

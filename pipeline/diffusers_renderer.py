@@ -1,11 +1,12 @@
 """`generate --model`: diffusers' pipeline around our transformer, within the VRAM that the card has."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
-from diffusers import QwenImage21Pipeline
 from diffusers.hooks import apply_group_offloading
 from PIL import Image
 
@@ -13,6 +14,7 @@ from ..engine.log import logger
 from ..engine.selection import default_dtype
 from ..kernels.gpu import available_bytes, resolve_device
 from . import load_transformer
+from .components import load_pipeline, reading
 from .jobs import TOKEN_SIDE, Job
 from .pictures import Record
 from .recipe import Recipe
@@ -30,11 +32,8 @@ class DiffusersRenderer:
     def __init__(self, recipe: Recipe) -> None:
         assert recipe.pipeline
         self.device, self._steps, self._told = resolve_device(None), recipe.steps, set[str]()
-        self._pipe = pipe = QwenImage21Pipeline.from_pretrained(
-            recipe.pipeline.path, transformer=None, dtype=default_dtype(self.device), use_safetensors=True
-        )
+        self._pipe = pipe = load_pipeline(recipe.pipeline.path, default_dtype(self.device))
         pipe.set_progress_bar_config(disable=True)
-        pipe.text_encoder.lm_head = torch.nn.Identity()  # 1.2 GiB, for logits that nothing reads
         pipe.vae.to(self.device)  # before the transformer, which takes what is free
         path, sha256 = recipe.transformer
         pipe.transformer = load_transformer(path, recipe.precision, recipe.attention, self.device, sha256=sha256)
@@ -47,7 +46,8 @@ class DiffusersRenderer:
     def _load_loras(self, recipe: Recipe) -> None:
         strengths = {f"lora_{index}": strength for index, (_, strength) in enumerate(recipe.loras)}
         for name, ((path, _), _) in zip(strengths, recipe.loras, strict=True):
-            self._pipe.load_lora_weights(str(path.parent), name, weight_name=path.name, use_safetensors=True)
+            with reading(path):
+                self._pipe.load_lora_weights(str(path.parent), name, weight_name=path.name, use_safetensors=True)
         if strengths:
             self._pipe.set_adapters(list(strengths), list(strengths.values()))
 
@@ -65,6 +65,8 @@ class DiffusersRenderer:
             encoder.to(self.device)
             return
         self._tell_once("The text encoder does not fit in VRAM, so its layers are copied from RAM for each prompt.")
+        # It would warn of every layer that only a reference needs. They load when one comes.
+        logging.getLogger("diffusers.hooks.group_offloading").setLevel(logging.ERROR)
         # With a stream, diffusers keeps the weights in RAM and need not copy them back.
         apply_group_offloading(encoder, self.device, offload_type="leaf_level", use_stream=True, low_cpu_mem_usage=True)
 
@@ -90,7 +92,7 @@ class DiffusersRenderer:
         pipe.vae.disable_tiling()
         self._make_room(ENCODING_BYTES + len(references) * BYTES_A_REFERENCE)
         try:
-            (picture,) = pipe(
+            pixels = pipe(
                 job.prompt,
                 image=list(references) or None,
                 width=width,
@@ -98,9 +100,13 @@ class DiffusersRenderer:
                 num_inference_steps=self._steps,
                 generator=torch.Generator().manual_seed(job.seed),  # on the CPU, so that every card has the same noise
                 callback_on_step_end=after_step,
+                output_type="np",
             ).images
         except Exception:  # diffusers tidies up only after a success
             pipe.vae.clear_cache()
             pipe.maybe_free_model_hooks()
             raise
+        if not np.isfinite(pixels).all():  # they would become black
+            raise FloatingPointError("the VAE gave NaN or infinity. Its file may be damaged, so download it again")
+        (picture,) = pipe.image_processor.numpy_to_pil(pixels)
         return picture, what_runs(pipe.transformer._denoiser) | {"tiled_vae": pipe.vae.use_tiling}

@@ -1,10 +1,27 @@
-"""The optional extras of `pyproject.toml`, each with the modules that it brings."""
+"""The optional extras of `pyproject.toml`, each with its packages and their oldest versions."""
 
-from importlib.util import find_spec
+import re
+from importlib import metadata
 
-MODULES = {"pipeline": ("diffusers", "transformers", "accelerate", "peft", "torchvision"), "ray": ("ray",)}
+Version = tuple[int, ...]
+
+EXTRAS: dict[str, dict[str, Version]] = {
+    "pipeline": {"diffusers": (0, 43), "transformers": (5, 27), "accelerate": (), "peft": (), "torchvision": ()},
+    "ray": {"ray": (2, 61)},
+}
+
+
+def _has(package: str, oldest: Version) -> bool:
+    try:
+        return tuple(map(int, re.findall(r"\d+", metadata.version(package)))) >= oldest
+    except metadata.PackageNotFoundError:
+        return False
 
 
 def require_extra(extra: str) -> None:
-    if missing := [name for name in MODULES[extra] if not find_spec(name)]:
+    if missing := [
+        f"{package} {'.'.join(map(str, oldest))} or newer" if oldest else package
+        for package, oldest in EXTRAS[extra].items()
+        if not _has(package, oldest)
+    ]:
         raise ModuleNotFoundError(f'This needs {", ".join(missing)}. Run: pip install "quickdit[{extra}]"')

@@ -51,6 +51,8 @@ def _scale(settings: Mapping[str, Any], layer: str, rank: int) -> float:
     """By PEFT's settings in the file's header. An alpha that is a tensor is already in the factors."""
     alphas = settings.get("alpha_pattern") or {}
     alpha = alphas.get(get_pattern_key(alphas, layer), settings.get("lora_alpha", rank))
+    if not isinstance(alpha, int | float) or not math.isfinite(alpha):
+        raise _misfit(f"its header gives {layer} the alpha {alpha!r}")
     return alpha / (math.sqrt(rank) if settings.get("use_rslora") else rank)
 
 

@@ -7,15 +7,15 @@ from typing import Any
 from huggingface_hub import errors, snapshot_download
 
 from ..engine.families import open_model_file
-from ..engine.files.model_files import find_files, read_json, typed_path
+from ..engine.files.model_files import find_files, typed_path
 from ..engine.hub import catalog
 from ..engine.hub.catalog import Download
 from ..engine.hub.http_stream import NETWORK_ERRORS
-from ..engine.log import in_one_line
+from ..engine.log import logger
 from ..engine.qwen_image21.config import read_config
-from .recipe import COMPONENTS, INDEX
+from .pipeline_folder import COMPONENTS, INDEX, check_folder
 
-PIPELINE_CLASS, DEFAULT = "QwenImage21Pipeline", "qwen-image-2.1"
+DEFAULT = "qwen-image-2.1"
 _NO_PICKLES = [INDEX, *(f"{name}/*.{kind}" for name in COMPONENTS for kind in ("json", "safetensors", "txt", "jinja"))]
 
 
@@ -41,9 +41,10 @@ def _download(entry: catalog.Pipeline, say: Callable[[str], None]) -> Path:
         )
     try:
         return Path(snapshot_download(**request))
-    except NETWORK_ERRORS as error:
-        advice = "Check your connection and your free disk space, and try again"
-        raise ConnectionError(f"cannot download {entry.repo} ({in_one_line(error)}). {advice}") from None
+    except (*NETWORK_ERRORS, RuntimeError) as error:  # the hub's Xet client raises the last
+        # Its text is not repeated, since that may hold the token or a signed link.
+        advice = "Check your connection, your free disk space, HF_TOKEN and HF_HUB_OFFLINE, and try again"
+        raise ConnectionError(f"cannot download {entry.repo} ({type(error).__name__}). {advice}") from None
 
 
 def _transformer_of(entry: catalog.Pipeline, unquantized: bool) -> Download:
@@ -61,17 +62,10 @@ def find_model(
         with open_model_file(find_files(transformer)) as checkpoint:
             read_config(checkpoint)  # before a long download
     if not ((folder := typed_path(model)) / INDEX).is_file():
-        entry = _published(model)
-        return _download(entry, say), transformer or _transformer_of(entry, unquantized)
-    if (found := read_json(folder / INDEX).get("_class_name")) != PIPELINE_CLASS:
-        raise ValueError(f"{folder} holds a {found}, and generate runs only a {PIPELINE_CLASS}")
-    if missing := [name for name in COMPONENTS if not (folder / name).is_dir()]:
-        raise FileNotFoundError(f"{folder} lacks the folders {', '.join(missing)}. Download the whole pipeline")
-    if any(path.suffix != ".json" for path in (folder / "transformer").glob("[!.]*")):
+        check_folder(folder := _download(entry := _published(model), say))
+        return folder, transformer or _transformer_of(entry, unquantized)
+    check_folder(folder)
+    if transformer or any(path.suffix != ".json" for path in (folder / "transformer").glob("[!.]*")):
         return folder, transformer or folder / "transformer"
-    return folder, transformer or _transformer_of(catalog.pipelines()[DEFAULT], unquantized)
-
-
-def own_steps(folder: Path) -> int | None:
-    """Turbo's pipeline has a schedule, which diffusers follows whatever number it is given."""
-    return len(read_json(folder / INDEX).get("sample_sigmas") or ()) or None
+    logger.warning(f"{folder} has no transformer, so that of {DEFAULT} runs. For Turbo or another, give --transformer.")
+    return folder, _transformer_of(catalog.pipelines()[DEFAULT], unquantized)

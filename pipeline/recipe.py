@@ -8,9 +8,7 @@ from ..engine.hub.hashes import combined, sha256_of_each
 from ..engine.hub.pins import check_pin
 from ..engine.log import OnProgress, unreported
 from .pictures import Record
-
-INDEX = "model_index.json"
-COMPONENTS = ("processor", "scheduler", "text_encoder", "vae")  # all but the transformer
+from .pipeline_folder import COMPONENTS, INDEX
 
 
 class Pinned(NamedTuple):

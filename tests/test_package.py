@@ -27,10 +27,9 @@ def test_the_version_and_the_extras_are_those_of_the_wheel(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--version"])
     assert capsys.readouterr().out == f"quickdit {PROJECT['project']['version']}\n"
-    for extra, modules in extras.MODULES.items():
-        assert (
-            tuple(re.match(r"\w+", line)[0] for line in PROJECT["project"]["optional-dependencies"][extra]) == modules
-        )
+    for extra, packages in extras.EXTRAS.items():
+        lines = [f"{name}>={'.'.join(map(str, oldest))}" if oldest else name for name, oldest in packages.items()]
+        assert lines == PROJECT["project"]["optional-dependencies"][extra]
 
 
 def test_requirements_are_the_dependencies_without_torch():

@@ -1,32 +1,29 @@
 """`scripts/compare.py --pictures` on the tiny pipeline. Times come from a clock that only counts."""
 
 import itertools
-import json
 import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from diffusers import QwenImage21Pipeline
-from huggingface_hub import constants, snapshot_download
 from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio
 
 from quickdit import __version__, cli
 from quickdit.bench import compare_pictures, picture_column
 from quickdit.bench.compare import main
-from quickdit.engine.hub import catalog
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import twins
-from quickdit.pipeline import diffusers_renderer, model_source
+from quickdit.pipeline import diffusers_renderer
 from quickdit.tests.support.devices import DEVICE
-from quickdit.tests.support.fake_hub import REPO, FakeHub, aim_at, write_catalog
+from quickdit.tests.support.fake_hub import REPO
 from quickdit.tests.support.oracle import fuse_mlp
+from quickdit.tests.support.pipeline_hub import serving_pipeline
 from quickdit.tests.support.random_weights import quantized_by_kitchen
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="each GPU has its own list of precisions")
@@ -174,17 +171,7 @@ def test_a_killed_process_costs_its_own_column_and_none_needs_comfy_kitchen(tiny
 def hub(tiny_pipeline, sharded, monkeypatch, tmp_path):
     transformers = {f"transformer/{path.name}": path.read_bytes() for path in sharded.iterdir()}
     transformers["diffusion_models/int8.safetensors"] = b"what generate would take"
-    listing = write_catalog(tmp_path / "catalog.json", transformers, transformer="int8").read_text()
-    monkeypatch.setattr(catalog, "_data", lambda: json.loads(listing))
-    monkeypatch.setattr(model_source, "DEFAULT", "model")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_TOKEN", "hf_notarealtoken")
-    with FakeHub() as hub:
-        hub.files = {x.relative_to(tiny_pipeline).as_posix(): x.read_bytes() for x in tiny_pipeline.rglob("*.*")}
-        hub.files |= transformers
-        aim_at(hub.url, monkeypatch)
-        download = partial(snapshot_download, endpoint=hub.url, cache_dir="hf")
-        monkeypatch.setattr(model_source, "snapshot_download", download)
+    with serving_pipeline(tiny_pipeline, transformers, "int8", tmp_path, monkeypatch) as hub:
         yield hub
 
 

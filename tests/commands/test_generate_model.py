@@ -2,23 +2,22 @@
 
 import json
 import shutil
-from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import constants, snapshot_download
 from PIL import Image
 from safetensors.torch import save_file
 
 from quickdit import __version__
 from quickdit.cli import main
-from quickdit.engine.hub import catalog
-from quickdit.pipeline import diffusers_renderer, extras, model_source
+from quickdit.pipeline import diffusers_renderer
 from quickdit.tests.support.batches import contents
 from quickdit.tests.support.devices import DEVICE, needs_gpu
-from quickdit.tests.support.fake_hub import REPO, FakeHub, aim_at, sha256, write_catalog
+from quickdit.tests.support.fake_hub import REPO, sha256
+from quickdit.tests.support.pipeline_hub import serving_pipeline
 from quickdit.tests.support.tiny_pipeline import open_pipeline
 
 on_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="compares in fp32, and a GPU runs bf16")
@@ -62,7 +61,7 @@ def test_the_picture_is_diffusers_own_with_loras_too_and_records_how_it_was_made
         write_lora(f"{name}.safetensors", oracle, layer)
         pipe.load_lora_weights(f"{name}.safetensors", name)
     pipe.set_adapters(["a", "b"], [1.0, -0.5])
-    pixels, record = generate(tiny_pipeline, *options, "--lora", "a.safetensors", "--lora", "b.safetensors:-0,5")
+    pixels, record = generate(tiny_pipeline, *options, "--lora", "a.safetensors", "--lora", '"b.safetensors:-0,5"')
     assert abs(pixels - by_diffusers(pipe, 7)).max() <= 1 and abs(pixels - plain).max() > VISIBLE
     hashes = [sha256(Path(f"{name}.safetensors").read_bytes()) for name in "ab"]
     assert record["settings"].items() >= {"prompt": "a red fox", "seed": 7, "size": [96, 64], "steps": 2}.items()
@@ -136,21 +135,9 @@ def test_offloading_changes_no_picture_of_a_batch(tiny_pipeline, monkeypatch, ca
 
 @pytest.fixture
 def hub(tiny_pipeline, checkpoint, monkeypatch, tmp_path):
-    def aim(url):
-        aim_at(url, monkeypatch)
-        monkeypatch.setattr(model_source, "snapshot_download", partial(snapshot_download, endpoint=url, cache_dir="hf"))
-
-    transformer = {"diffusion_models/small.safetensors": checkpoint.read_bytes()}
-    listing = write_catalog(tmp_path / "catalog.json", transformer, transformer="small").read_text()
-    monkeypatch.setattr(catalog, "_data", lambda: json.loads(listing))
-    monkeypatch.setattr(model_source, "DEFAULT", "model")
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setenv("HF_TOKEN", "hf_notarealtoken")
-    with FakeHub() as hub:
-        hub.files = {x.relative_to(tiny_pipeline).as_posix(): x.read_bytes() for x in tiny_pipeline.rglob("*.*")}
-        hub.files |= transformer | {"text_encoder/pytorch_model.bin": b"a pickle"}
-        hub.aim = aim
-        aim(hub.url)
+    files = {"diffusion_models/small.safetensors": checkpoint.read_bytes()}
+    with serving_pipeline(tiny_pipeline, files, "small", tmp_path, monkeypatch) as hub:
+        hub.files["text_encoder/pytorch_model.bin"] = b"a pickle"
         yield hub
 
 
@@ -166,15 +153,22 @@ def test_a_name_is_downloaded_once_after_its_licence_is_told(hub, tiny_pipeline,
     assert "Licen" not in capsys.readouterr().err and not hub.requests
 
 
-def test_a_folder_without_a_transformer_gets_the_pinned_one(hub, copy, checkpoint):
+def test_a_folder_without_a_transformer_gets_the_pinned_one(hub, copy, checkpoint, caplog):
     (copy / "transformer" / "diffusion_pytorch_model.safetensors").unlink()
     assert generate(copy, *SMALL)[1]["settings"]["transformer_sha256"] == sha256(checkpoint.read_bytes())
+    assert "copy has no transformer" in caplog.text
 
 
 def test_a_download_that_fails_says_so(hub, capsys):
     hub.refusal = 403, "GatedRepo"
     assert main(["generate", "a fox", "--model", "model"]) == 1
     assert f"cannot download {REPO}" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_a_token_that_cannot_be_sent_is_not_shown(hub, monkeypatch, capsys, caplog):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret\vpasted")
+    assert main(["generate", "a fox", "--model", "model"]) == 1
+    assert "HF_TOKEN" in (told := capsys.readouterr().err + caplog.text) and "hf_secret" not in told
 
 
 @pytest.mark.parametrize(
@@ -202,8 +196,14 @@ def test_a_mistake_gets_one_line_before_any_download(hub, options, message, caps
 
 
 @pytest.mark.parametrize("extra, options", [("pipeline", ["--model", "model"]), ("ray", ["--ray", "local"])])
-def test_a_missing_extra_is_named_before_any_download(hub, extra, options, monkeypatch, capsys):
+@pytest.mark.parametrize("version", [lambda _: "0.9.0.dev0", lambda _: metadata.distribution("absent").version])
+def test_a_missing_or_old_extra_is_named_before_any_download(hub, extra, options, version, monkeypatch, capsys):
     Path("prompts.txt").write_text("a cross")
-    monkeypatch.setattr(extras, "find_spec", lambda _: None)
+    monkeypatch.setattr(metadata, "version", version)
     assert main(["generate", "--prompts", "prompts.txt", *options]) == 1
     assert f'pip install "quickdit[{extra}]"' in capsys.readouterr().err and not hub.requests
+
+
+def test_a_prompt_that_is_not_text_is_refused_before_any_download(hub, capsys):
+    assert main(["generate", b"caf\xe9".decode(errors="surrogateescape"), "--model", "model"]) == 1
+    assert "character 4 of the prompt" in capsys.readouterr().err and not hub.requests
