@@ -74,7 +74,15 @@ def beside_kitchen(device: torch.device) -> list[Row]:
 def on_short_calls(device: torch.device, in_float: Callable[..., Tensor]) -> list[Row]:
     """What a GPU's `min_tokens` is set from. The last two are a video's attention to its prompt."""
     rows: list[Row] = []
-    for queries, keys in [(1024, 1024), (2048, 2048), (3072, 3072), (SHORT, SHORT), (16_384, 512), (16_384, 1024)]:
+    for queries, keys in [
+        (1024, 1024),
+        (2048, 2048),
+        (3072, 3072),
+        (SHORT, SHORT),
+        (6144, 6144),
+        (16_384, 512),
+        (16_384, 1024),
+    ]:
         field = {"float_ms": in_float, "quickdit_ms": quantized_attention}
         ms = _ms_a_call(field, _inputs(device, keys, queries=queries), seconds=0.1)
         rows.append({"queries": queries, "keys": keys, **ms, "speedup": ms["float_ms"] / ms["quickdit_ms"]})

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..kernels.attention.workspace import HEAD_DIMS
 from ..kernels.common.hadamard import GROUP, convrot_factor, sylvester
+from ..kernels.common.uncompiled import uncompiled
 from ..kernels.gemm import Epilogue
 from ..kernels.gemm.warp import COLUMNS
 from ..kernels.gpu import running_on
@@ -42,11 +43,9 @@ def _require_kernels(
         require(ops, device, check)
 
 
+@uncompiled
 def quantized_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here.
-
-    Its caller must be `uncompiled`.
-    """
+    """x [..., K] by a weight as files hold it. Only a variant that the loader did not foresee is checked here."""
     (*rows, k), n, device = x.shape, next(iter(weight)).shape[0], x.device
     out = x.new_empty(*rows, n)
     if x.numel():

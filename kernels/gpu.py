@@ -39,7 +39,7 @@ TUNINGS = {
     80: Tuning(has_fp8=False, int4=True),
     86: Tuning(has_fp8=False, int4=True),
     89: Tuning(int4=True),
-    90: Tuning(hopper=True, fast_fp8=True, min_tokens=4096),
+    90: Tuning(hopper=True, fast_fp8=True, min_tokens=6144),
     100: Tuning(fast_fp8=True, block_scaled_stages=4, min_tokens=8192),
     120: Tuning(fast_fp8=True, block_scaled_stages=3, nvfp4=True),
 }

@@ -17,14 +17,12 @@ SWIZZLE_128B, L2_PROMOTION_128B = 3, 2
 
 def tensor_map(x: Tensor, box_rows: int) -> ctypes.Array:
     """The engine moves x in boxes of that many rows, swizzles them in shared memory, and clips them at x's edges."""
-    return _encoded(x.device, x.data_ptr(), x.dtype, *x.shape, x.stride(0) * x.itemsize, box_rows)
+    driver.require_context(x.device)
+    return _encoded(x.data_ptr(), x.dtype, *x.shape, x.stride(0) * x.itemsize, box_rows)
 
 
 @lru_cache(1024)
-def _encoded(
-    device: torch.device, address: int, dtype: torch.dtype, rows: int, columns: int, row_bytes: int, box_rows: int
-) -> ctypes.Array:
-    driver.require_context(device)
+def _encoded(address: int, dtype: torch.dtype, rows: int, columns: int, row_bytes: int, box_rows: int) -> ctypes.Array:
     room = (ctypes.c_char * (2 * MAP_BYTES))()
     words = (ctypes.c_uint64 * (MAP_BYTES // 8)).from_buffer(room, -ctypes.addressof(room) % MAP_BYTES)
     driver.call(

@@ -5,7 +5,6 @@ from quickdit.engine import single_layers
 from quickdit.engine.formats import RotatedInt8
 from quickdit.kernels import quantized_attention
 from quickdit.kernels.attention import grouped
-from quickdit.kernels.common.uncompiled import uncompiled
 from quickdit.kernels.gpu import TUNINGS
 from quickdit.kernels.operations import fused, operations_for
 from quickdit.tests.support.devices import DEVICE, randn
@@ -21,10 +20,8 @@ def test_a_compiled_model_runs_our_kernels_at_any_length_and_compiles_none_of_th
     for module in (grouped, single_layers):
         monkeypatch.setattr(module, "operations_for", lambda device: ops)
 
-    linear = uncompiled(single_layers.quantized_linear)
-
     def model(x):
-        heads = linear(x * 2, weight, None).view(1, -1, 2, 128).transpose(1, 2)
+        heads = single_layers.quantized_linear(x * 2, weight, None).view(1, -1, 2, 128).transpose(1, 2)
         return quantized_attention(heads, heads, heads) + 1
 
     compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph.code) or graph.forward)
