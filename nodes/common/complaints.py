@@ -17,7 +17,7 @@ def complaints() -> Iterator[list[str]]:
         return not ours and record.levelno >= level and record.levelno > disabled
 
     level, disabled = root.level, root.manager.disable
-    root.addFilter(take)
+    root.filters.insert(0, take)  # ahead of an enclosing one, which would take the records first
     root.setLevel(min(level, logging.WARNING))
     logging.disable(min(disabled, logging.INFO))
     try:

@@ -64,14 +64,15 @@ def test_a_lora_of_which_nothing_fits_is_an_error(comfyui, write, route, loader,
     assert "No key of this LoRA fits" in comfyui.run(applying(route[0](), write(tensors), loader)).error
 
 
-def test_the_log_level_hides_no_error_and_no_warning(comfyui, write, route, quiet_log):
+@pytest.mark.parametrize("loader", [MERGED, BYPASS])
+def test_the_log_level_hides_no_error_and_no_warning(comfyui, write, route, loader, quiet_log):
     job, attention = route
     other, fitting = factors("0.other_model"), factors(f"0.{attention}.to_q")
-    assert "other_model" in comfyui.run(applying(job(), write(other))).error
-    assert "other_model" in notices(result := comfyui.run(applying(job(), write(other | fitting))))[0]
+    assert "other_model" in comfyui.run(applying(job(), write(other), loader)).error
+    assert "other_model" in notices(result := comfyui.run(applying(job(), write(other | fitting), loader)))[0]
     assert "lora key not loaded" not in result.log
     misshapen = {f"diffusion_model.transformer_blocks.0.{attention}.to_q.diff": torch.ones(3)}
-    assert "to_q" in comfyui.run(applying(job(), write(misshapen))).error
+    assert "to_q" in comfyui.run(applying(job(), write(misshapen), loader)).error
 
 
 @pytest.mark.parametrize("precision", ["exact", "int8", pytest.param("int4-a4", marks=pytest.mark.slow)])
