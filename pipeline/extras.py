@@ -1,6 +1,7 @@
 """The optional extras of `pyproject.toml`, each with its packages and their oldest versions."""
 
 import re
+import sys
 from importlib import metadata
 
 Version = tuple[int, ...]
@@ -20,8 +21,10 @@ def _has(package: str, oldest: Version) -> bool:
 
 def require_extra(extra: str) -> None:
     if missing := [
-        f"{package} {'.'.join(map(str, oldest))} or newer" if oldest else package
+        f"{package}>={'.'.join(map(str, oldest))}" if oldest else package
         for package, oldest in EXTRAS[extra].items()
         if not _has(package, oldest)
     ]:
-        raise ModuleNotFoundError(f'This needs {", ".join(missing)}. Run: pip install "quickdit[{extra}]"')
+        # By their own names: QuickDiT is not on PyPI, where its name may be a stranger's.
+        command = " ".join([f'"{sys.executable}" -m pip install', *(f'"{package}"' for package in missing)])
+        raise ModuleNotFoundError(f"This needs packages that are missing or too old. To install them, run: {command}")

@@ -195,13 +195,16 @@ def test_a_mistake_gets_one_line_before_any_download(hub, options, message, caps
     assert message in line and not hub.requests
 
 
-@pytest.mark.parametrize("extra, options", [("pipeline", ["--model", "model"]), ("ray", ["--ray", "local"])])
+@pytest.mark.parametrize(
+    "needed, options",
+    [('"diffusers>=0.43" "transformers>=5.27"', ["--model", "model"]), ('"ray>=2.61"', ["--ray", "local"])],
+)
 @pytest.mark.parametrize("version", [lambda _: "0.9.0.dev0", lambda _: metadata.distribution("absent").version])
-def test_a_missing_or_old_extra_is_named_before_any_download(hub, extra, options, version, monkeypatch, capsys):
+def test_a_missing_or_old_extra_is_named_before_any_download(hub, needed, options, version, monkeypatch, capsys):
     Path("prompts.txt").write_text("a cross")
     monkeypatch.setattr(metadata, "version", version)
     assert main(["generate", "--prompts", "prompts.txt", *options]) == 1
-    assert f'pip install "quickdit[{extra}]"' in capsys.readouterr().err and not hub.requests
+    assert f"-m pip install {needed}" in capsys.readouterr().err and not hub.requests
 
 
 def test_a_prompt_that_is_not_text_is_refused_before_any_download(hub, capsys):

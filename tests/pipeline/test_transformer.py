@@ -184,6 +184,13 @@ def test_what_it_cannot_do_is_refused_by_name(ours, name):
 
 @pytest.mark.slow
 def test_without_diffusers_it_imports_and_says_what_to_install(elsewhere):
-    script = "import sys; sys.modules['diffusers'] = None; import quickdit.pipeline as p; p.load_transformer('x')"
+    script = """
+import sys
+from importlib import metadata
+sys.modules["diffusers"], version = None, metadata.version
+metadata.version = lambda name: version("absent" if name == "diffusers" else name)
+from quickdit.pipeline import load_transformer
+load_transformer("x")
+"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, **elsewhere)
-    assert result.stderr.strip().endswith('pip install "quickdit[pipeline]"')
+    assert result.stderr.strip().endswith(f'"{sys.executable}" -m pip install "diffusers>=0.43"')
