@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from quickdit.tests.support import workflows
 from quickdit.tests.support.fake_hub import sha256
+from quickdit.tests.support.family_jobs import float_file
 from quickdit.tests.support.measures import relative_error
 from quickdit.tests.support.oracle import fuse_mlp
 from quickdit.tests.support.random_weights import quantized_by_kitchen
@@ -155,20 +156,14 @@ def test_an_old_comfyui_is_told_to_update(comfyui, machine, fresh_copy):
 
 
 def test_where_kernels_cannot_launch_the_stock_loader_gets_the_verified_file(comfyui, machine, fresh_copy):
-    # The least that ComfyUI takes for a model that we do not know.
-    flux = {
-        "double_blocks.0.img_attn.norm.key_norm.scale": (128,),
-        "img_in.weight": (128, 64),
-        "txt_in.weight": (128, 8),
-    }
-    save_file({key: torch.ones(shape) for key, shape in flux.items()}, comfyui.models / "flux.safetensors")
+    flux = float_file(comfyui, "flux-1")
     torch.save({}, comfyui.models / "pickle.ckpt")
     machine(launch_problem="this GPU has 7.5")
 
     def load(name, **options):
         return comfyui.run(loading(name, **options))
 
-    for name, model_class in ((fresh_copy, "QwenImage21"), ("flux.safetensors", "Flux")):
+    for name, model_class in ((fresh_copy, "QwenImage21"), (flux, "Flux")):
         result = load(name)
         assert f"model class: {model_class}," in result.log
         assert re.search(r"own loader.*this GPU has 7\.5", result.warnings[0])
