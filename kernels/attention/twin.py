@@ -60,7 +60,7 @@ def quantize_keys(k: Tensor, v: Tensor, norm_rope: NormRope | None = None, mask:
         mean[mean.abs() < (high - low) * NEGLIGIBLE_MEAN] = 0
         reach = torch.maximum(high - mean, mean - low)
         keeps_zero = (mean != 0) & (mean.abs() < ZERO_IS_NEAR * reach)
-        scale = (reach / torch.where(keeps_zero, 126.5, 127)).clamp_min(SMALLEST_VALUE_SCALE)
+        scale = torch.where(keeps_zero, reach / 126.5, reach / 127).clamp_min(SMALLEST_VALUE_SCALE)
         mean = torch.where(keeps_zero, (mean / scale).round() * scale, mean)
         segment.values[head] = segments.store_values(tiles_of((values - mean) * (1 / scale)).round().to(torch.int8))
         segment.value_mean[head], segment.value_scale[head] = mean, scale
