@@ -14,17 +14,20 @@ from quickdit.kernels.common import cuda_launcher
 GPU = torch.device("cuda", 0)
 
 
+def forget_the_machine():
+    for cached in (operations.launch_problem, operations.triton_problem, gpu._capability):
+        cached.cache_clear()
+
+
 @pytest.fixture
 def machine(monkeypatch):
     """An RTX 40, until a test says otherwise."""
     monkeypatch.delenv("TRITON_OVERRIDE_ARCH", raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 9))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
-    operations.launch_problem.cache_clear()
-    operations.triton_problem.cache_clear()
+    forget_the_machine()
     yield monkeypatch
-    operations.launch_problem.cache_clear()
-    operations.triton_problem.cache_clear()
+    forget_the_machine()
 
 
 def assert_twins_because(reason, device=GPU):
