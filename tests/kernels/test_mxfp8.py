@@ -16,7 +16,14 @@ from quickdit.tests.support.devices import DEVICE, can_run, needs_gpu, randn
 from quickdit.tests.support.measures import relative_error
 
 PATHS = [pytest.param(twins(gpu.CPU), id="twin")]
-PATHS += [pytest.param(fused(gpu.TUNINGS[n]), id=f"sm_{n}", marks=can_run(n)) for n in (86, 89, 90, 120)]
+PATHS += [
+    pytest.param(
+        fused(gpu.TUNINGS[n]),
+        id=f"sm_{n}",
+        marks=[can_run(n), *[pytest.mark.slow] * (DEVICE.type == "cpu" and n != 120)],  # the interpreter is slow
+    )
+    for n in (86, 89, 90, 120)
+]
 
 
 @pytest.fixture(params=PATHS)

@@ -125,6 +125,7 @@ def test_unloading_moves_the_weights_off_and_they_come_back(comfyui):
     assert "a model file is opened" not in result.log
 
 
+@pytest.mark.slow
 def test_twenty_jobs_with_unloads_between_leave_memory_flat(comfyui):
     held = []
     for job in range(20):
