@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from PIL import Image
 
+from ..engine.doctor.clock import now_ms
 from ..engine.doctor.tables import Row
 from ..pipeline.jobs import Job
 from ..pipeline.pictures import record_of
 from ..pipeline.recipe import Recipe, pinned_file, pinned_pipeline
 from ..pipeline.worker import Task, Worker
 from ..tests.support.measures import GIB, vram_cap
-from .measure import now_ms, peak_ram_gib, private_ram_gib, sampled_peak
+from .measure import peak_ram_gib, private_ram_gib, sampled_peak
 
 CAP_GIB = 8 - 0.6  # the rest is for CUDA's context, which torch's allocator does not count
 HAS_GPU = torch.cuda.is_available()  # a CPU can only rehearse

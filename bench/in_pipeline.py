@@ -11,7 +11,7 @@ import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, QwenImage21Pipeline, QwenImage21Transformer2DModel
 
 from ..engine import load
-from ..engine.doctor.clock import ROUNDS, timed_ms
+from ..engine.doctor.clock import ROUNDS, now_ms, timed_ms
 from ..engine.doctor.tables import Row
 from ..engine.qwen_image21.benchmark.random_model import DTYPE
 from ..engine.qwen_image21.benchmark.workloads import Job, Workload
@@ -19,7 +19,6 @@ from ..engine.qwen_image21.config import Config
 from ..pipeline import load_transformer
 from ..tests.support.random_weights import random_weights
 from ..tests.support.tiny_pipeline import tiny_processor
-from .measure import now_ms
 
 THEIRS, OURS, ENGINE = "diffusers bf16", "QuickDiT int8 in the pipeline", "QuickDiT int8 alone"
 STEPS = 40

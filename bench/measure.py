@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -24,13 +23,6 @@ from ..tests.support.measures import GIB
 def psnr_db(picture: Tensor, expected: Tensor) -> float:
     """Of values from 0 to 1. It is infinite for equal pictures."""
     return -10 * (picture - expected).square().mean().log10().item()
-
-
-def now_ms() -> float:
-    """Once the GPU has done what it was given."""
-    if torch.cuda.is_initialized():
-        torch.cuda.synchronize()
-    return time.perf_counter() * 1e3
 
 
 def fault_in_words(error: Exception) -> str:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from PIL import Image
 from tqdm import tqdm
 
+from ..engine.doctor.clock import now_ms
 from ..engine.log import logger
 from ..kernels.gpu import available_bytes, resolve_device
 from ..pipeline.jobs import Job
@@ -21,7 +22,7 @@ from ..pipeline.recipe import Recipe
 from ..pipeline.renderer import Renderer
 from ..pipeline.worker import Worker
 from ..tests.support.measures import GIB, vram_cap
-from .measure import fault_in_words, now_ms
+from .measure import fault_in_words
 
 EDITED, EDIT = "text", "edit"
 PROMPTS = {

@@ -18,7 +18,7 @@ from ..tests.support.family_jobs import quantized
 from ..tests.support.measures import GIB
 from .backends import import_comfyui
 from .full_size import LTX, random_tensor
-from .measure import peak_ram_gib, private_ram_gib, sampled_peak
+from .measure import peak_ram_gib, private_ram_gib, sampled_peak, used_vram_gib
 
 FREE_GIB, BLOCKS, PRECISION = 22, 48, "int4"
 DEVICE = torch.device("cuda", 0)
@@ -47,12 +47,12 @@ def _one_step(model: dict[str, Any], latent: list[tuple[int, ...]]) -> dict[str,
 
 def _jobs(path: Path, model: dict[str, Any]) -> Iterator[Row]:
     """VRAM is all that the process takes, as the driver counts it."""
-    free = torch.cuda.mem_get_info()[0]
+    before = used_vram_gib()
     with tempfile.TemporaryDirectory() as base, ComfyUI(Path(base)) as comfyui:
         (comfyui.models / path.name).symlink_to(path)
         for name, latent in JOBS.items():
             with (
-                sampled_peak(lambda: (free - torch.cuda.mem_get_info(DEVICE)[0]) / GIB) as vram,
+                sampled_peak(lambda: used_vram_gib() - before) as vram,
                 sampled_peak(lambda: private_ram_gib(comfyui.pid)) as private,
             ):
                 result = comfyui.run(_one_step(model, latent))

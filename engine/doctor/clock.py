@@ -9,17 +9,17 @@ import torch
 ROUNDS, ROUND_SECONDS = 2, 1.5
 
 
-def _wait_for_gpu() -> None:
+def now_ms() -> float:
+    """Once the GPU has done what it was given."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    return time.perf_counter() * 1e3
 
 
 def timed_ms(work: Callable[[], object]) -> float:
-    _wait_for_gpu()
-    start = time.perf_counter()
+    start = now_ms()
     work()
-    _wait_for_gpu()
-    return (time.perf_counter() - start) * 1e3
+    return now_ms() - start
 
 
 def repeat(work: Callable[[], object], calls: int) -> None:
