@@ -23,7 +23,7 @@ from .backends import require_both_sides_kernels
 from .ceilings import shares_of_ceilings
 from .edit_again import edit_again
 from .in_comfyui import whole_jobs, without_a_compiler
-from .measure import in_fresh_process
+from .measure import in_first_process, in_fresh_process
 from .on_ray import batch_on_ray
 from .pictures import compare
 from .pins_and_cancel import pins_and_cancel
@@ -133,11 +133,11 @@ def measurements(parts: Sequence[str], device: torch.device, scratch: Path, grid
     if "cards" in parts:
         yield from precisions.on_other_cards(paths[0])
     if "four-bits" in parts:
-        yield "4 bits: memory and load", [in_fresh_process("four_bit_load", n, paths[1]) for n in (86, 120)]
+        yield "4 bits: memory and load", [in_first_process("four_bit_load", n, paths[1]) for n in (86, 120)]
     if {"pipeline", "ray"} & set(parts):
         yield from _without_comfyui(parts, config, device, paths[1])
     if "gguf" in parts:
-        yield "GGUF", in_fresh_process("gguf_load", write_random_qwen(scratch / "Q4_K.gguf", config), paths[1])
+        yield "GGUF", in_first_process("gguf_load", write_random_qwen(scratch / "Q4_K.gguf", config), paths[1])
     if "small-cards" in parts:
         yield from in_fresh_process("small_cards", *paths).items()
     if "soak" in parts:

@@ -19,6 +19,8 @@ from ..engine.log import in_one_line
 from ..engine.qwen_image21.model import Prefix
 from ..tests.support.measures import GIB
 
+KERNEL_CACHES = ("HF_ASSETS_CACHE", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH")  # the last is NVRTC's own
+
 
 def psnr_db(picture: Tensor, expected: Tensor) -> float:
     """Of values from 0 to 1. It is infinite for equal pictures."""
@@ -77,6 +79,19 @@ def in_fresh_process(module: str, *arguments: object, **environment: str) -> Any
     with tempfile.TemporaryDirectory() as elsewhere:  # in the checkout, our `nodes` would shadow ComfyUI's
         output = subprocess.check_output(command, env=os.environ | environment, cwd=elsewhere)
     return json.loads(output.splitlines()[-1])
+
+
+@contextmanager
+def empty_kernel_cache() -> Iterator[dict[str, str]]:
+    """The environment of a process that finds nothing compiled, whatever ran before it."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield {name: f"{folder}/{name}" for name in KERNEL_CACHES}
+
+
+def in_first_process(module: str, *arguments: object) -> Any:
+    """As the first on a new machine."""
+    with empty_kernel_cache() as environment:
+        return in_fresh_process(module, *arguments, **environment)
 
 
 def streamed_bytes(prefix: Prefix) -> int:

@@ -1,6 +1,5 @@
 """Qwen-Image-2.1 at full size: error, speed and cold start."""
 
-import tempfile
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from ..engine.qwen_image21.denoiser import Denoiser
 from ..engine.qwen_image21.loading import load_denoiser
 from ..engine.qwen_image21.model import Model
 from ..tests.support.measures import GIB, relative_error
-from .measure import in_fresh_process, with_peak
+from .measure import empty_kernel_cache, in_fresh_process, with_peak
 
 PEER = "ComfyUI INT8"
 PEER_WITH_INT8_ATTENTION = "ComfyUI INT8, INT8 attention"
@@ -93,11 +92,10 @@ def cold_starts(bf16_path: Path, int8_path: Path) -> list[Row]:
     ]
     rows = []
     torch.cuda.empty_cache()
-    with tempfile.TemporaryDirectory() as kernel_cache:
+    with empty_kernel_cache() as environment:
         for name, contender, path in cases:
             free = torch.cuda.mem_get_info()[0] / GIB
-            caches = ("HF_ASSETS_CACHE", "CUDA_CACHE_PATH") if contender == "quickdit" else ()  # the second is NVRTC's
-            result = in_fresh_process("cold_start", contender, path, **dict.fromkeys(caches, kernel_cache))
+            result = in_fresh_process("cold_start", contender, path, **environment if contender == "quickdit" else {})
             result["process_vram_gib"] = free - result.pop("free_vram_gib")  # with CUDA's context and libraries
             rows.append({"contender": name, **result})
     return rows
