@@ -13,7 +13,11 @@ HUB_DOMAINS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _REPO = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
-def _fields_of_url(text: str) -> dict[str, str]:
+def is_link(text: str) -> bool:
+    return "://" in text or text.startswith(HUB_DOMAINS)
+
+
+def fields_of_link(text: str) -> dict[str, str]:
     """What a pasted link says. Only its path is used: requests go to the hub's configured endpoint."""
     url = urlsplit(text if "://" in text else f"https://{text}")
     if url.hostname not in HUB_DOMAINS:
@@ -27,11 +31,11 @@ def _fields_of_url(text: str) -> dict[str, str]:
 def _merged(typed: dict[str, str]) -> dict[str, str]:
     fields = {name: text.strip().strip("\"'").replace("\\", "/") for name, text in typed.items()}
     fields["revision"] = fields["revision"].lower()
-    links = [name for name in ("repo", "file") if "://" in fields[name] or fields[name].startswith(HUB_DOMAINS)]
+    links = [name for name in ("repo", "file") if is_link(fields[name])]
     urls = [fields[name] for name in links]
     fields |= dict.fromkeys(links, "")
     for url in urls:
-        for name, value in _fields_of_url(url).items():
+        for name, value in fields_of_link(url).items():
             if value and fields[name] not in ("", value):
                 raise ValueError(f"the link names another {name} than the {name} field does")
             fields[name] = value or fields[name]

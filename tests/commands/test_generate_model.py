@@ -13,7 +13,8 @@ from safetensors.torch import save_file
 
 from quickdit import __version__
 from quickdit.cli import main
-from quickdit.pipeline import diffusers_renderer
+from quickdit.engine.hub import catalog
+from quickdit.pipeline import diffusers_renderer, model_source
 from quickdit.tests.support.batches import contents
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.fake_hub import REPO, sha256
@@ -157,6 +158,21 @@ def test_a_folder_without_a_transformer_gets_the_pinned_one(hub, copy, checkpoin
     (copy / "transformer" / "diffusion_pytorch_model.safetensors").unlink()
     assert generate(copy, *SMALL)[1]["settings"]["transformer_sha256"] == sha256(checkpoint.read_bytes())
     assert "copy has no transformer" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "link", ["hf.co/{}", '"https://www.huggingface.co/{}/tree/main"', "https://huggingface.co/{}?library=diffusers"]
+)
+def test_a_link_is_read_as_download_reads_it(link):
+    entry = catalog.pipelines()[model_source.DEFAULT]
+    assert model_source._published(link.format(entry.repo)) == entry
+
+
+def test_a_link_to_another_commit_is_refused():
+    entry = catalog.pipelines()[model_source.DEFAULT]
+    assert model_source._published(f"hf.co/{entry.repo}/tree/{entry.revision}") == entry
+    with pytest.raises(ValueError, match=f"pinned to the commit {entry.revision[:8]}"):
+        model_source._published(f"hf.co/{entry.repo}/tree/{'0' * 40}")
 
 
 def test_a_download_that_fails_says_so(hub, capsys):
