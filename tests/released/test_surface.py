@@ -1,8 +1,7 @@
 """What was written against a release keeps working: the surface may grow, and nothing in it may go or change.
 
-`surface.json` is what the readers below gave for the first release, 7c9a1db, plus the loaders' precision `comfyui`
-and `load_transformer`. It maps each thing to its parts, and each part to its facts. A release adds to it. Never edit
-it to make a test pass.
+`surface.json` is what the readers below gave for each release. It maps each thing to its parts, and each part to its
+facts. A release adds to it. Never edit it to make a test pass.
 """
 
 import argparse
@@ -92,6 +91,8 @@ def argument_facts(action):
     facts = {"required": True} if action.required else {"default": action.default}
     if isinstance(action.default, Path):
         facts["default"] = action.default.name  # the rest depends on where the clone is
+    elif isinstance(action.default, tuple):
+        facts["default"] = list(action.default)  # as JSON has it
     facts["takes"] = action.nargs or int(action.nargs is None)
     if action.choices:
         return facts | {"choices": list(action.choices)}
