@@ -39,7 +39,7 @@ def machine(device: torch.device) -> dict[str, str]:
         facts["vram"] = f"{torch.cuda.get_device_properties(device).total_memory / 2**30:.1f} GiB"
     facts |= {"system": platform.platform(), "python": platform.python_version(), "torch": str(torch.__version__)}
     facts["cuda"] = torch.version.cuda or "none"
-    return facts | {name: found.version for name in PACKAGES for found in metadata.distributions(name=name)}
+    return facts | {name: metadata.version(name) for name in PACKAGES if any(metadata.distributions(name=name))}
 
 
 def _checks(ops: Operations, dtype: torch.dtype, uses: Sequence[Use]) -> list[Check]:

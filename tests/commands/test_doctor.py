@@ -108,3 +108,10 @@ def test_a_gpu_that_the_kernels_cannot_run_on_fails(monkeypatch, capsys):
 def test_a_wrong_device_is_named(capsys, device):
     assert main(["doctor", "--device", device]) == 1
     assert device in capsys.readouterr().err
+
+
+def test_of_two_copies_of_a_package_the_one_that_is_imported_is_reported(monkeypatch, tmp_path):
+    (record := tmp_path / "safetensors-99.0.dist-info").mkdir()
+    (record / "METADATA").write_text("Name: safetensors\nVersion: 99.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert findings.machine(DEVICE)["safetensors"] == "99.0"
