@@ -21,7 +21,7 @@ from ..pipeline.worker import Task, Worker
 from ..tests.support.measures import GIB, vram_cap
 from .measure import peak_ram_gib, private_ram_gib, sampled_peak
 
-CAP_GIB = 8 - 0.6  # the rest is for CUDA's context, which torch's allocator does not count
+CAP_GIB = 8 - 0.75  # the rest is for CUDA's context, which torch's allocator does not count
 HAS_GPU = torch.cuda.is_available()  # a CPU can only rehearse
 
 

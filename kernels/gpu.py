@@ -125,6 +125,11 @@ def available_bytes(device: torch.device) -> int:
     return int(ceiling) - torch.cuda.memory_allocated(device)
 
 
+def usable_bytes(device: torch.device) -> int:
+    """The available bytes without the gaps between tensors, which torch cannot join for a larger one."""
+    return available_bytes(device) - torch.cuda.memory_stats(device).get("inactive_split_bytes.all.current", 0)
+
+
 @cache
 def multiprocessors(device: torch.device) -> int:
     """In the tests' emulation, any count above one exercises a persistent loop."""

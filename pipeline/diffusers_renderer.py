@@ -12,7 +12,7 @@ from PIL import Image
 
 from ..engine.log import logger
 from ..engine.selection import default_dtype
-from ..kernels.gpu import available_bytes, resolve_device
+from ..kernels.gpu import resolve_device, usable_bytes
 from . import load_transformer
 from .components import load_pipeline, reading
 from .jobs import TOKEN_SIDE, Job
@@ -52,7 +52,7 @@ class DiffusersRenderer:
             self._pipe.set_adapters(list(strengths), list(strengths.values()))
 
     def _free_bytes(self) -> float:
-        return available_bytes(self.device) if self.device.type == "cuda" else math.inf
+        return usable_bytes(self.device) if self.device.type == "cuda" else math.inf
 
     def _tell_once(self, notice: str) -> None:
         if notice not in self._told:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ...kernels.gpu import available_bytes, resolve_device
+from ...kernels.gpu import resolve_device, usable_bytes
 from ...kernels.operations import Operations, operations_for
 from ..families import QWEN_IMAGE_21, open_model_file
 from ..files.model_files import ModelFiles, find_files, typed_path
@@ -95,7 +95,7 @@ def load_denoiser(path: Path, *args: Any, sha256: str | None = None, **kwargs: A
     if pin:
         check_pin(files, pin)
     weights = denoiser.weights
-    free = available_bytes(weights.device) if weights.device.type == "cuda" else math.inf
+    free = usable_bytes(weights.device) if weights.device.type == "cuda" else math.inf
     weights.fit(free - weights.workspace_bytes - SLACK)
     weights.complete(denoiser.ops)
     return denoiser

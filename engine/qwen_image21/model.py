@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...kernels.gpu import available_bytes
+from ...kernels.gpu import usable_bytes
 from ..log import logger
 from .attention import Attending
 from .denoiser import Denoiser, RowPrefix
@@ -47,11 +47,13 @@ class Model:
             return -math.inf
         if denoiser.device.type != "cuda":
             return math.inf
-        return available_bytes(denoiser.device) - denoiser.working_bytes(tokens, self._attending.kind)
+        return usable_bytes(denoiser.device) - denoiser.working_bytes(tokens, self._attending.kind)
 
     def _fit_weights(self, tokens: int, prefix_slots: int) -> None:
         """They come before the prefix, which every batch row has its own of."""
         weights = self._denoiser.weights
+        if weights.resident_bytes < weights.nbytes:
+            torch.cuda.empty_cache()  # or those that come back would leave gaps in what another model has freed
         weights.fit(weights.resident_bytes + self._spare_bytes(tokens) - prefix_slots)
 
     def prefill(

@@ -106,7 +106,9 @@ def test_no_more_is_page_locked_than_allowed_and_all_is_given_back():
 
 
 @needs_gpu
-def test_under_a_cap_the_engine_streams_by_itself_and_gives_the_same_bits(saved, caplog):
+@pytest.mark.parametrize("gaps", [0, 512], ids=["in one piece", "with gaps"])
+def test_under_a_cap_the_engine_streams_by_itself_and_gives_the_same_bits(gaps, saved, caplog):
+    """torch keeps small tensors in segments of 2 MiB, so each that stays leaves a gap that holds no weight."""
     path = saved({key: x.cpu() for key, x in random_weights(Config(24, 1536, 4608, 64), False, DEVICE).items()})
     context, reference, latent = randn(1, 9, 64), randn(1, 64, 64, 64), randn(1, 64, 32, 32)
 
@@ -115,6 +117,7 @@ def test_under_a_cap_the_engine_streams_by_itself_and_gives_the_same_bits(saved,
         return model.step(model.prefill(context, (32, 32), [reference]), latent, 0.5)
 
     expected = velocity()
-    with vram_cap(torch.cuda.memory_allocated() / 2**30 + 0.9):
+    _staying = [torch.empty(SIZE // 2, dtype=torch.uint8, device=DEVICE) for _ in range(4 * gaps)][::4]
+    with vram_cap(torch.cuda.memory_allocated() / 2**30 + 0.9 + gaps * 1.5 / 1024):
         assert torch.equal(velocity(), expected)
     assert ["short of VRAM" in message for message in caplog.messages] == [True]
