@@ -79,7 +79,11 @@ class Model:
     def _prefix_for(self, prompts: Sequence[Prompt], cache: PrefixCache) -> Prefix:
         weights, longest = self._denoiser.weights, max(prompts, key=lambda prompt: prompt.tokens)
         tokens = max(longest.tokens, math.prod(longest.target))
-        self._fit_weights(tokens, self._denoiser.empty_prefix(longest, self._attending.kind).slots_if_streamed)
+        key_segments = self._denoiser.empty_prefix(longest, self._attending.kind)
+        self._fit_weights(tokens, key_segments.slots_if_streamed)
+        # Streamed beside weights, a short prefix would wait behind their long copies and hold up every block.
+        if 0 < (nbytes := len(prompts) * key_segments.nbytes) <= weights.slot_bytes:
+            self._fit_weights(tokens, nbytes)
 
         def room() -> float:
             return self._spare_bytes(tokens) - weights.slot_bytes

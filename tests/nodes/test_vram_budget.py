@@ -16,11 +16,12 @@ SCENARIOS = {
     "on the GPU": {"free_gib": 8, "jobs": [EDIT | {"cache": "gpu", "prompts": 2}] * 3},
     "ControlNet": {"free_gib": 7, "jobs": [{"side": 128, "controlnet": True}]},
 }
+SHORT_OF_A_BLOCK = {f"{n / 50} GiB": {"free_gib": n / 50, "jobs": [{"prompts": 2}] * 2} for n in range(300, 311)}
 
 
 @pytest.fixture(scope="module")
 def jobs(elsewhere):
-    command = [sys.executable, "-m", "quickdit.tests.support.pretend_card", json.dumps(SCENARIOS)]
+    command = [sys.executable, "-m", "quickdit.tests.support.pretend_card", json.dumps(SCENARIOS | SHORT_OF_A_BLOCK)]
     return json.loads(subprocess.check_output(command, **elsewhere).splitlines()[-1])
 
 
@@ -41,6 +42,13 @@ def test_a_small_card_is_used_and_keeps_room_for_each_job(jobs):
     for job, tokens in zip(jobs["8 GB"], [8392, 8392, 8392, 65536, 41160, 4096], strict=True):
         needed = 0.4 + 0.25 * tokens / 4096
         assert needed < job["free"] < needed + 1.2
+
+
+def test_short_prompts_do_not_stream_beside_the_weights(jobs):
+    """Whatever the last block that fits leaves over. Each is padded to 256 tokens, of 256 KiB."""
+    rows = [job for name in SHORT_OF_A_BLOCK for job in jobs[name]]
+    assert max(column(rows, "weights")) < 6
+    assert column(rows, "prefix") == pytest.approx([0.125] * len(rows), abs=0.005)
 
 
 def test_comfyuis_flags_are_honoured(jobs):

@@ -121,3 +121,16 @@ def test_under_a_cap_the_engine_streams_by_itself_and_gives_the_same_bits(gaps, 
     with vram_cap(torch.cuda.memory_allocated() / 2**30 + 0.9 + gaps * 1.5 / 1024):
         assert torch.equal(velocity(), expected)
     assert ["short of VRAM" in message for message in caplog.messages] == [True]
+
+
+def test_a_short_prompts_prefix_does_not_stream_beside_the_weights(saved):
+    """Whatever the last block that fits leaves over, on a card that only counts bytes."""
+    path = saved({key: x.cpu() for key, x in random_weights(Config(8, 256, 256, 64), False, DEVICE).items()})
+    model, context = load(path, "exact"), randn(1, 40, 64)
+    weights = model._denoiser.weights
+    for tenths in range(1, 11):
+        vram = weights.nbytes - tenths / 10 * weights._sizes[-1]
+        model._spare_bytes = lambda tokens, vram=vram: vram - weights.resident_bytes
+        key_segments = model.prefill(context, (4, 4))._rows[0].key_segments
+        assert weights.streamed_bytes and not key_segments.streamed_bytes
+        assert 0 <= vram - weights.resident_bytes - weights.slot_bytes - key_segments.nbytes < max(weights._sizes)
