@@ -11,7 +11,7 @@ from ..engine.files.model_files import find_files, typed_path
 from ..engine.hub import catalog
 from ..engine.hub.catalog import Download
 from ..engine.hub.http_stream import NETWORK_ERRORS
-from ..engine.hub.source import fields_of_link, is_link
+from ..engine.hub.source import Link, read_link, without_quotes
 from ..engine.log import logger
 from ..engine.qwen_image21.config import read_config
 from .pipeline_folder import COMPONENTS, INDEX, check_folder
@@ -22,13 +22,15 @@ _NO_PICKLES = [INDEX, *(f"{name}/*.{kind}" for name in COMPONENTS for kind in ("
 
 def _published(typed: str) -> catalog.Pipeline:
     """By its name, its repo or a link to that."""
-    text = typed.strip().strip('"').lower().rstrip("/")
-    wanted = fields_of_link(text) if is_link(text) else {"repo": text, "revision": ""}
+    text = without_quotes(typed).lower().rstrip("/")
+    link = read_link(text) or Link(text, "", "", "")
     for name, entry in catalog.pipelines().items():
-        if wanted["repo"] in (name, entry.repo.lower()):
-            if wanted["revision"] not in ("", entry.revision):
-                advice = "To run another, download it and give --model its folder"
-                raise ValueError(f"{name} is pinned to the commit {entry.revision[:8]}, not to the link's. {advice}")
+        if link.repo in (name, entry.repo.lower()):
+            if link.file or not (link.revision == "main" or entry.revision.startswith(link.revision)):
+                raise ValueError(
+                    f"{name} is pinned to the commit {entry.revision[:8]}, and the link is to another or to a part. "
+                    "Download that, and give it as --model FOLDER or --transformer FILE"
+                )
             return entry
     names = " or ".join(catalog.pipelines())
     raise FileNotFoundError(f"--model must be {names}, or a folder that has diffusers' {INDEX}")

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import PurePosixPath
+from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from ..files.model_files import GGUF_SUFFIX, index_name, is_plain_name
@@ -13,29 +14,44 @@ HUB_DOMAINS = ("huggingface.co", "www.huggingface.co", "hf.co")
 _REPO = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 
 
-def is_link(text: str) -> bool:
-    return "://" in text or text.startswith(HUB_DOMAINS)
+class Link(NamedTuple):
+    repo: str
+    view: str  # such as tree, blob or resolve
+    revision: str
+    file: str
 
 
-def fields_of_link(text: str) -> dict[str, str]:
-    """What a pasted link says. Only its path is used: requests go to the hub's configured endpoint."""
-    url = urlsplit(text if "://" in text else f"https://{text}")
-    if url.hostname not in HUB_DOMAINS:
+def without_quotes(typed: str) -> str:
+    """Also with forward slashes."""
+    return typed.strip().strip("\"'").replace("\\", "/")
+
+
+def read_link(text: str) -> Link | None:
+    """None unless it is to the hub. Only its path is used: requests go to the hub's configured endpoint."""
+    try:
+        url = urlsplit(text if "://" in text else f"https://{text}")
+    except ValueError:  # whose text may hold a token
+        return None
+    owner, name, *rest = [*unquote(url.path).strip("/").split("/", 4), "", "", "", ""][:5]
+    return Link(f"{owner}/{name}", *rest) if url.hostname in HUB_DOMAINS else None
+
+
+def _fields_of_url(text: str) -> dict[str, str]:
+    if (link := read_link(text)) is None:
         raise ValueError("a link must be to huggingface.co. For a mirror, set HF_ENDPOINT and give the repo's name")
-    owner, name, view, revision, file = [*unquote(url.path).strip("/").split("/", 4), "", "", "", ""][:5]
     # A link to a branch leaves the commit to its own field.
-    revision = revision.lower() if re.fullmatch("[0-9a-fA-F]{40}", revision) else ""
-    return {"repo": f"{owner}/{name}", "revision": revision, "file": "" if view == "tree" else file}
+    revision = link.revision.lower() if re.fullmatch("[0-9a-fA-F]{40}", link.revision) else ""
+    return {"repo": link.repo, "revision": revision, "file": "" if link.view == "tree" else link.file}
 
 
 def _merged(typed: dict[str, str]) -> dict[str, str]:
-    fields = {name: text.strip().strip("\"'").replace("\\", "/") for name, text in typed.items()}
+    fields = {name: without_quotes(text) for name, text in typed.items()}
     fields["revision"] = fields["revision"].lower()
-    links = [name for name in ("repo", "file") if is_link(fields[name])]
+    links = [name for name in ("repo", "file") if "://" in fields[name] or fields[name].startswith(HUB_DOMAINS)]
     urls = [fields[name] for name in links]
     fields |= dict.fromkeys(links, "")
     for url in urls:
-        for name, value in fields_of_link(url).items():
+        for name, value in _fields_of_url(url).items():
             if value and fields[name] not in ("", value):
                 raise ValueError(f"the link names another {name} than the {name} field does")
             fields[name] = value or fields[name]

@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from quickdit import __version__
 from quickdit.cli import main
 from quickdit.engine.hub import catalog
+from quickdit.engine.hub.source import from_fields
 from quickdit.pipeline import diffusers_renderer, model_source
 from quickdit.tests.support.batches import contents
 from quickdit.tests.support.devices import DEVICE, needs_gpu
@@ -160,19 +161,40 @@ def test_a_folder_without_a_transformer_gets_the_pinned_one(hub, copy, checkpoin
     assert "copy has no transformer" in caplog.text
 
 
+PUBLISHED = catalog.pipelines()[model_source.DEFAULT]
+
+
 @pytest.mark.parametrize(
-    "link", ["hf.co/{}", '"https://www.huggingface.co/{}/tree/main"', "https://huggingface.co/{}?library=diffusers"]
+    "link",
+    [
+        "hf.co/{repo}",
+        "'https://www.huggingface.co/{repo}/tree/main'",
+        "https://huggingface.co/{repo}?library=diffusers",
+        r"huggingface.co\{repo}\tree\{revision}",
+        "hf.co/{repo}/commit/{revision:.7}",
+    ],
 )
 def test_a_link_is_read_as_download_reads_it(link):
-    entry = catalog.pipelines()[model_source.DEFAULT]
-    assert model_source._published(link.format(entry.repo)) == entry
+    assert model_source._published(link.format(**PUBLISHED._asdict())) == PUBLISHED
 
 
-def test_a_link_to_another_commit_is_refused():
-    entry = catalog.pipelines()[model_source.DEFAULT]
-    assert model_source._published(f"hf.co/{entry.repo}/tree/{entry.revision}") == entry
-    with pytest.raises(ValueError, match=f"pinned to the commit {entry.revision[:8]}"):
-        model_source._published(f"hf.co/{entry.repo}/tree/{'0' * 40}")
+@pytest.mark.parametrize(
+    "rest",
+    ["tree/" + "0" * 40, "commit/abc1234", "tree/dev", "tree/refs%2Fpr%2F3", "blob/main/transformer/a.safetensors"],
+)
+def test_a_link_to_another_commit_or_to_a_part_is_refused(rest):
+    with pytest.raises(ValueError, match=f"pinned to the commit {PUBLISHED.revision[:8]}"):
+        model_source._published(f"hf.co/{PUBLISHED.repo}/{rest}")
+
+
+@pytest.mark.parametrize(
+    "text", ["C://models/qwen", "https://me:[hf_secret]@hf.co/a/b", "https://me\uff1ahf_secret@hf.co"]
+)
+def test_what_is_no_link_to_the_hub_is_not_repeated(text, capsys):
+    assert main(["generate", "a fox", "--model", text]) == 1
+    assert "--model must be" in (told := capsys.readouterr().err) and "secret" not in told
+    with pytest.raises(ValueError, match=r"^a link must be to huggingface"):
+        from_fields(text, "a.safetensors", "0" * 40, "0" * 64)
 
 
 def test_a_download_that_fails_says_so(hub, capsys):
