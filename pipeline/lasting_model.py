@@ -7,7 +7,7 @@ import torch
 
 from ..engine.files.layer_reader import Edit
 from ..engine.memory.ram import Ram
-from ..engine.qwen_image21.denoiser import Denoiser
+from ..engine.qwen_image21.denoiser import Denoiser, RowPrefix
 from ..engine.qwen_image21.inputs import Prompt
 from ..engine.qwen_image21.model import Model, Prefix
 from ..engine.qwen_image21.prefix_cache import PrefixCache
@@ -33,8 +33,11 @@ class LastingModel(Model):
     def prefix_for(self, prompts: Sequence[Prompt]) -> Prefix:
         """It looks anew at how much VRAM is free."""
         self.cache.next_step()
-        self._held.add(prefix := self._prefix_for(prompts, self.cache))
+        self._held.add(prefix := self._prefix_for(prompts, self.cache, self._held_rows()))
         return prefix
+
+    def _held_rows(self) -> list[RowPrefix]:
+        return [row for prefix in self._held for row in prefix._rows]
 
     def set_edits(self, edits: Mapping[str, Edit]) -> None:
         """The next pass merges them."""
@@ -68,7 +71,7 @@ class LastingModel(Model):
         self._denoiser.weights.fit(0)
         self.cache.end_job()
         self.cache.fit(0)
-        for row in (row for prefix in self._held for row in prefix._rows):
+        for row in self._held_rows():
             row.key_segments.fit(0)
         torch.cuda.empty_cache()
 

@@ -104,11 +104,18 @@ class OffloadedBlocks:
 
         return closing(parts(first))
 
-    def fit(self, budget: float) -> None:
-        """`budget` is for the parts that stay, and for the slots through which the others stream."""
+    def _count_within(self, budget: float) -> int:
         if budget < self.nbytes:
             budget -= self.slots_if_streamed
-        count = sum(total <= budget for total in accumulate(self._sizes[index] for index in self._order))
+        return sum(total <= budget for total in accumulate(self._sizes[index] for index in self._order))
+
+    def would_gain(self, budget: float) -> bool:
+        """Whether more parts would stay than are on the device now."""
+        return self._count_within(budget) > len(self._on_device)
+
+    def fit(self, budget: float) -> None:
+        """`budget` is for the parts that stay, and for the slots through which the others stream."""
+        count = self._count_within(budget)
         for index in reversed(self._order[count:]):
             if index in self._on_device and index not in self._in_ram:
                 self._in_ram[index] = CpuCopy(self._on_device[index], self.device, self.ram)

@@ -1,7 +1,7 @@
 """What `load` returns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -52,9 +52,19 @@ class Model:
     def _fit_weights(self, tokens: int, prefix_slots: int) -> None:
         """They come before the prefix, which every batch row has its own of."""
         weights = self._denoiser.weights
-        if weights.resident_bytes < weights.nbytes:
+        if weights.would_gain(budget := weights.resident_bytes + self._spare_bytes(tokens) - prefix_slots):
             torch.cuda.empty_cache()  # or those that come back would leave gaps in what another model has freed
-        weights.fit(weights.resident_bytes + self._spare_bytes(tokens) - prefix_slots)
+        weights.fit(budget)
+
+    def _keep_short_prefixes(self, rows: Iterable[RowPrefix], tokens: int) -> None:
+        """Streamed beside weights, they would wait behind those long copies and hold up every block."""
+        weights, prefixes = self._denoiser.weights, {row.key_segments for row in rows}
+        missing = sum(prefix.streamed_bytes for prefix in prefixes)
+        if missing and sum(prefix.nbytes for prefix in prefixes) <= weights.slot_bytes:
+            weights.fit(weights.resident_bytes + self._spare_bytes(tokens) - missing)
+            if self._spare_bytes(tokens) - weights.slot_bytes >= missing:
+                for prefix in prefixes:
+                    prefix.fit(math.inf)
 
     def prefill(
         self,
@@ -76,19 +86,16 @@ class Model:
         prompts = split_prompts(self._denoiser.config, context, target, references, slots, mask)
         return self._prefix_for(prompts, PrefixCache(self._denoiser))
 
-    def _prefix_for(self, prompts: Sequence[Prompt], cache: PrefixCache) -> Prefix:
+    def _prefix_for(self, prompts: Sequence[Prompt], cache: PrefixCache, in_use: Iterable[RowPrefix] = ()) -> Prefix:
         weights, longest = self._denoiser.weights, max(prompts, key=lambda prompt: prompt.tokens)
         tokens = max(longest.tokens, math.prod(longest.target))
-        key_segments = self._denoiser.empty_prefix(longest, self._attending.kind)
-        self._fit_weights(tokens, key_segments.slots_if_streamed)
-        # Streamed beside weights, a short prefix would wait behind their long copies and hold up every block.
-        if 0 < (nbytes := len(prompts) * key_segments.nbytes) <= weights.slot_bytes:
-            self._fit_weights(tokens, nbytes)
+        self._fit_weights(tokens, self._denoiser.empty_prefix(longest, self._attending.kind).slots_if_streamed)
 
         def room() -> float:
             return self._spare_bytes(tokens) - weights.slot_bytes
 
         rows = [cache.prefix_for(prompt, self._attending, room, lambda: None) for prompt in prompts]
+        self._keep_short_prefixes([*rows, *in_use], tokens)
         self._planned_for = _needs_of(rows)
         placed = weights, *(row.key_segments for row in rows)
         for notice in (notice for blocks in placed for notice in blocks.notices(self._streams_by_choice)):
@@ -106,6 +113,7 @@ class Model:
         check_shape("latent", latent, expected, ". Its batch and size must be those given to prefill")
         if self._planned_for != (needs := _needs_of(rows)):  # another prefix was made since
             self._fit_weights(*needs)
-            self._planned_for = needs
+            self._keep_short_prefixes(rows, needs[0])
+            self._planned_for = _needs_of(rows)
         batch = zip(rows, latent, split_sigmas(sigma, len(rows)), strict=True)
         return torch.stack([self._denoiser.step(*row, self._attending, lambda: None) for row in batch])

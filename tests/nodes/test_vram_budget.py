@@ -45,7 +45,7 @@ def test_a_small_card_is_used_and_keeps_room_for_each_job(jobs):
 
 
 def test_short_prompts_do_not_stream_beside_the_weights(jobs):
-    """Whatever the last block that fits leaves over. Each is padded to 256 tokens, of 256 KiB."""
+    """The least that ComfyUI keeps free for any job has room for them. Each is padded to 256 tokens, of 256 KiB."""
     rows = [job for name in SHORT_OF_A_BLOCK for job in jobs[name]]
     assert max(column(rows, "weights")) < 6
     assert column(rows, "prefix") == pytest.approx([0.125] * len(rows), abs=0.005)

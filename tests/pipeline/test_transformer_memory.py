@@ -1,6 +1,7 @@
 """The prefixes that our transformer keeps between calls, and how it shares VRAM with the pipeline's other models."""
 
 import gc
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,10 +9,12 @@ from accelerate import cpu_offload
 from diffusers.hooks import apply_group_offloading
 from PIL import Image
 
+from quickdit.engine.qwen_image21.config import Config
 from quickdit.pipeline import lasting_model, load_transformer
 from quickdit.pipeline.renderer import what_runs
 from quickdit.tests.support.devices import DEVICE, needs_gpu
 from quickdit.tests.support.oracle import CONTEXT_DIM
+from quickdit.tests.support.random_weights import random_weights
 from quickdit.tests.support.tiny_pipeline import draw, open_pipeline
 
 CFG = {"negative_prompt": "dark", "true_cfg_scale": 2.0}
@@ -70,6 +73,29 @@ def test_each_call_fits_the_vram_that_is_free_then(pipe):
         assert torch.equal(latents(pipe, **EDIT), expected)
         assert weights.resident_bytes == resident
     assert cache_of(pipe).prefills == 2
+
+
+@pytest.mark.parametrize("options", [{}, {"use_kv_cache": False}, {"num_images_per_prompt": 6}], ids=str)
+def test_short_prompts_stay_when_weights_stream_and_no_step_plans_anew(options, tiny_pipeline, saved, monkeypatch):
+    """From a card where the weights just fit beside the shorter prompt, down."""
+    config = Config(6, 256, 256, CONTEXT_DIM)
+    path = saved({key: x.cpu() for key, x in random_weights(config, False, DEVICE).items()})
+    transformer = load_transformer(path, "exact", dtype=torch.float32)
+    pipe, seen = open_pipeline(tiny_pipeline, transformer=transformer).to(DEVICE), []
+    monkeypatch.setattr(torch.cuda, "empty_cache", emptied := Mock())
+
+    def look(*_):
+        streamed = sum(entry.key_segments.streamed_bytes for entry in cache_of(pipe)._entries)
+        seen.append((weights_of(pipe).streamed_bytes, streamed, emptied.call_count))
+        return {}
+
+    longer_negative = CFG | {"negative_prompt": "blurred " * 8}
+    block, shorter = weights_of(pipe)._sizes[-1], sum(transformer._denoiser.key_segment_sizes(24, "exact"))
+    for less in range(0, block, block // 6):
+        pretend_vram(pipe, weights_of(pipe).nbytes + shorter - less)
+        latents(pipe, "a", num_inference_steps=3, callback_on_step_end=look, **longer_negative, **options)
+        assert seen[-2] == seen[-1] and not (seen[-1][0] and seen[-1][1])
+    assert seen[-1][0]
 
 
 def test_idle_prefixes_leave_room_for_the_other_models(pipe):

@@ -127,10 +127,12 @@ def test_a_short_prompts_prefix_does_not_stream_beside_the_weights(saved):
     """Whatever the last block that fits leaves over, on a card that only counts bytes."""
     path = saved({key: x.cpu() for key, x in random_weights(Config(8, 256, 256, 64), False, DEVICE).items()})
     model, context = load(path, "exact"), randn(1, 40, 64)
-    weights = model._denoiser.weights
+    weights, empty_prefix, made = model._denoiser.weights, model._denoiser.empty_prefix, []
+    model._denoiser.empty_prefix = lambda *sizes: made.append(empty_prefix(*sizes)) or made[-1]
     for tenths in range(1, 11):
+        made.clear()
         vram = weights.nbytes - tenths / 10 * weights._sizes[-1]
-        model._spare_bytes = lambda tokens, vram=vram: vram - weights.resident_bytes
+        model._spare_bytes = lambda tokens, vram=vram: vram - sum(x.resident_bytes for x in (weights, *made))
         key_segments = model.prefill(context, (4, 4))._rows[0].key_segments
         assert weights.streamed_bytes and not key_segments.streamed_bytes
-        assert 0 <= vram - weights.resident_bytes - weights.slot_bytes - key_segments.nbytes < max(weights._sizes)
+        assert 0 <= model._spare_bytes(0) - weights.slot_bytes < max(weights._sizes)
