@@ -14,7 +14,7 @@ from ..tests.support import workflows
 from ..tests.support.comfyui import ComfyUI
 from ..tests.support.judge import describe
 from ..tests.support.random_weights import random_lora, write
-from .measure import KERNEL_CACHES, peak_ram_gib
+from .measure import empty_kernel_cache, peak_ram_gib
 
 STEPS = 25
 LORA, RANK, BYPASS = "lora.safetensors", 64, "as a bypass LoRA: "
@@ -77,8 +77,8 @@ def without_a_compiler(config: Config, int8_path: Path) -> list[Row]:
         return {"job": job, "ran": ran, "outcome": outcome, "job_s": result.seconds}
 
     workload, rows = WORKLOADS[1], []
-    with tempfile.TemporaryDirectory() as base:
-        empty = {name: f"{base}/{name}" for name in ("PATH", *KERNEL_CACHES)}
+    with tempfile.TemporaryDirectory() as base, empty_kernel_cache() as caches:
+        empty = caches | {"PATH": f"{base}/PATH"}
         with ComfyUI(Path(base), environment={"CC": "/bin/false", "TRITON_OVERRIDE_ARCH": "sm86", **empty}) as comfyui:
             for precision in PRECISION_CHOICES:
                 result = _finished(comfyui, workflows.demo("a red circle on a black background", precision))

@@ -3,6 +3,7 @@
 Tiles come from this table and never from timing at run time, so the same inputs always give the same bits.
 """
 
+import math
 import os
 import subprocess
 from collections.abc import Iterator
@@ -125,8 +126,10 @@ def available_bytes(device: torch.device) -> int:
     return int(ceiling) - torch.cuda.memory_allocated(device)
 
 
-def usable_bytes(device: torch.device) -> int:
+def usable_bytes(device: torch.device) -> float:
     """The available bytes without the gaps between tensors, which torch cannot join for a larger one."""
+    if device.type != "cuda":
+        return math.inf
     return available_bytes(device) - torch.cuda.memory_stats(device).get("inactive_split_bytes.all.current", 0)
 
 

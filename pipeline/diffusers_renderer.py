@@ -1,7 +1,6 @@
 """`generate --model`: diffusers' pipeline around our transformer, within the VRAM that the card has."""
 
 import logging
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -52,7 +51,7 @@ class DiffusersRenderer:
             self._pipe.set_adapters(list(strengths), list(strengths.values()))
 
     def _free_bytes(self) -> float:
-        return usable_bytes(self.device) if self.device.type == "cuda" else math.inf
+        return usable_bytes(self.device)
 
     def _tell_once(self, notice: str) -> None:
         if notice not in self._told:

@@ -53,7 +53,7 @@ class LastingModel(Model):
         weights = self._denoiser.weights
         tokens, prefix_slots = max(tokens, self._most_needed[0]), max(prefix_slots, self._most_needed[1])
         self._most_needed = tokens, prefix_slots
-        self.cache.fit(self.cache.resident_bytes + self._spare_bytes(tokens) - weights.slot_bytes)
+        self.cache.fit(self.cache.resident_bytes + self._room_for_prefixes(tokens))
         if weights.absent:
             super()._fit_weights(0, weights.workspace_bytes)
             weights.complete(self._denoiser.ops)

@@ -1,6 +1,5 @@
 """From a file and the user's choices to a model."""
 
-import math
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -95,7 +94,6 @@ def load_denoiser(path: Path, *args: Any, sha256: str | None = None, **kwargs: A
     if pin:
         check_pin(files, pin)
     weights = denoiser.weights
-    free = usable_bytes(weights.device) if weights.device.type == "cuda" else math.inf
-    weights.fit(free - weights.workspace_bytes - SLACK)
+    weights.fit(usable_bytes(weights.device) - weights.workspace_bytes - SLACK)
     weights.complete(denoiser.ops)
     return denoiser

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -45,9 +46,10 @@ class Model:
         denoiser = self._denoiser
         if self._streams_by_choice:
             return -math.inf
-        if denoiser.device.type != "cuda":
-            return math.inf
         return usable_bytes(denoiser.device) - denoiser.working_bytes(tokens, self._attending.kind)
+
+    def _room_for_prefixes(self, tokens: int) -> float:
+        return self._spare_bytes(tokens) - self._denoiser.weights.slot_bytes
 
     def _fit_weights(self, tokens: int, prefix_slots: int) -> None:
         """They come before the prefix, which every batch row has its own of."""
@@ -62,7 +64,7 @@ class Model:
         missing = sum(prefix.streamed_bytes for prefix in prefixes)
         if missing and sum(prefix.nbytes for prefix in prefixes) <= weights.slot_bytes:
             weights.fit(weights.resident_bytes + self._spare_bytes(tokens) - missing)
-            if self._spare_bytes(tokens) - weights.slot_bytes >= missing:
+            if self._room_for_prefixes(tokens) >= missing:
                 for prefix in prefixes:
                     prefix.fit(math.inf)
 
@@ -90,10 +92,7 @@ class Model:
         weights, longest = self._denoiser.weights, max(prompts, key=lambda prompt: prompt.tokens)
         tokens = max(longest.tokens, math.prod(longest.target))
         self._fit_weights(tokens, self._denoiser.empty_prefix(longest, self._attending.kind).slots_if_streamed)
-
-        def room() -> float:
-            return self._spare_bytes(tokens) - weights.slot_bytes
-
+        room = partial(self._room_for_prefixes, tokens)
         rows = [cache.prefix_for(prompt, self._attending, room, lambda: None) for prompt in prompts]
         self._keep_short_prefixes([*rows, *in_use], tokens)
         self._planned_for = _needs_of(rows)
