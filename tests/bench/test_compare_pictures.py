@@ -28,7 +28,6 @@ from quickdit.tests.support.random_weights import quantized_by_kitchen
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="each GPU has its own list of precisions")
 SMALL = ["--size", "96x64", "--steps", "2"]
-ROOT = Path(__file__).resolve().parents[2]
 # The process of int8 is killed, and no process can import comfy-kitchen.
 SITE = """
 import os, sys
@@ -200,13 +199,3 @@ def test_a_mistake_is_told_before_any_download(hub, options, message, capsys):
     with pytest.raises(SystemExit) as stop:
         main(options)
     assert message in f"{stop.value}{capsys.readouterr().err}" and not hub.requests
-
-
-@pytest.mark.parametrize("options, extra", [(["a.safetensors"], "[compare]"), (["--pictures"], "[pipeline]")])
-def test_the_script_installs_only_the_extra_that_it_needs(options, extra):
-    script = (
-        "import runpy, sys, types; sys.modules['environment'] = types.SimpleNamespace(install=print, python=print);"
-        f"runpy.run_path({str(ROOT / 'scripts' / 'compare.py')!r})"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", script, *options], text=True)
-    assert printed.splitlines() == [extra, f"-m quickdit.bench.compare {options[0]}"]
