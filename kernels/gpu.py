@@ -28,7 +28,7 @@ class Tuning:
     block_scaled_stages: int = 0  # of the MXFP8 GEMM's pipeline; none where the tensor cores apply no exponents
     int4: bool = False  # in the tensor cores, and not only emulated
     nvfp4: bool = False  # as a warp's instruction. B200 has another, which we have no kernel for
-    min_tokens: int = 3072  # the fewest queries and keys at which 8-bit attention gained, in the RTX race
+    min_tokens: int = 3072  # the fewest queries and keys at which 8-bit attention clearly gained, in the RTX race
 
     @property
     def block_scaled(self) -> bool:
